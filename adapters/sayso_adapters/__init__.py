@@ -1,0 +1,1 @@
+"""All that faces outward: doors, targets, telemetry and the command line. `wiring` joins them."""

@@ -1,0 +1,3 @@
+from sayso_adapters.cli import main
+
+main()

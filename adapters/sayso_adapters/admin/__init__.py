@@ -1,0 +1,1 @@
+"""The operator's endpoints at `/admin`, and the probes."""

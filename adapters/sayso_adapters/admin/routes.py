@@ -1,0 +1,92 @@
+"""`/admin`: each action is one logged function of the broker."""
+
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from sayso import __version__
+from sayso.broker import Broker
+from sayso.config.source import ConfigError
+from sayso_adapters.http.access import require_operator
+from sayso_adapters.http.listener import Rejected, json_response, read_json
+from sayso_adapters.mcp.upstream.servers import Servers
+from sayso_audit.store import StoreUnavailable
+
+_OPERATOR = "operator"
+
+
+class _Acceptance(msgspec.Struct, forbid_unknown_fields=True):
+    tools: dict[str, str]  # The hash of the definition that the operator saw, by tool.
+
+
+class Admin:
+    def __init__(self, broker: Broker, servers: Servers) -> None:
+        self._broker, self._servers = broker, servers
+        self._actions: Mapping[tuple[str, str], Callable[[web.BaseRequest], Awaitable[Any]]] = {
+            ("GET", ""): self._status,
+            ("GET", "status"): self._status,
+            ("POST", "reload"): self._reload,
+            ("POST", "tools/accept"): self._accept,
+        }
+
+    async def __call__(self, request: web.BaseRequest, path: str) -> web.Response:
+        require_operator(request, self._broker)
+        if (action := self._actions.get((request.method, path))) is None:
+            known = ", ".join(f"{method} /admin/{name}" for method, name in self._actions if name)
+            raise Rejected(404, f"there is no such action; there are: {known}")
+        try:
+            return json_response(await action(request))
+        except StoreUnavailable as error:
+            raise Rejected(503, f"nothing was changed: {error}") from None
+
+    async def healthy(self, request: web.BaseRequest, path: str) -> web.Response:
+        return json_response({"ok": True})
+
+    async def ready(self, request: web.BaseRequest, path: str) -> web.Response:
+        ready = await self._broker.journal.store.writable()
+        return json_response({"ok": ready}, 200 if ready else 503)
+
+    async def _status(self, request: web.BaseRequest) -> dict[str, Any]:
+        broker = self._broker
+        servers = [
+            {
+                "name": name,
+                "state": server.state,
+                "tools": sum(tool.server == name for tool in broker.catalog.tools.values()),
+                "connections": server.links,
+                "last_error": server.last_error,
+            }
+            for name, server in self._servers.running.items()
+        ]
+        return {
+            "version": __version__,
+            "pid": os.getpid(),
+            "config": str(broker.config.path),
+            "policy_hash": broker.config.policy.hash,
+            "rules": len(broker.config.policy.rules),
+            "reload_failed": [str(problem) for problem in broker.reload_problems],
+            "policy_errors": [str(problem) for problem in broker.catalog.problems if problem.severity == "error"],
+            "log_problem": broker.journal.store.problem,
+            "sessions": len(broker.sessions),
+            "servers": servers,
+        }
+
+    async def _reload(self, request: web.BaseRequest) -> dict[str, Any]:
+        try:
+            warnings = await self._broker.reload(_OPERATOR)
+        except ConfigError as error:
+            raise Rejected(422, f"{error}\nreload failed; the last good config stays in force") from None
+        return {"policy_hash": self._broker.config.policy.hash, "warnings": [str(problem) for problem in warnings]}
+
+    async def _accept(self, request: web.BaseRequest) -> dict[str, Any]:
+        try:
+            seen = msgspec.json.decode(await read_json(request, 1 << 20), type=_Acceptance).tools
+            await self._broker.accept(seen, _OPERATOR)
+        except msgspec.DecodeError as error:
+            raise Rejected(400, str(error)) from None
+        except LookupError as error:
+            raise Rejected(409, str(error)) from None
+        return {"accepted": list(seen)}

@@ -1,0 +1,104 @@
+"""`sayso tools list` and `sayso tools accept`."""
+
+import difflib
+import json
+from typing import TYPE_CHECKING
+
+import click
+
+from sayso_adapters.cli.context import Stop, config_option, config_path, json_option
+from sayso_adapters.cli.output import counted, plain, print_json, table
+
+if TYPE_CHECKING:
+    from sayso.pins import Pin
+
+
+@click.group()
+def tools() -> None:
+    """List the servers' tools, and accept changes to them."""
+
+
+@tools.command("list")
+@click.option("--agent", help="The agent to show the policy for. By default the anonymous one, else the first.")
+@config_option
+@json_option
+def list_tools(agent: str | None, given: str | None, as_json: bool) -> None:
+    """Show each tool's effect, where that came from, and what the policy would do with it."""
+    from sayso.config.load import load
+    from sayso.rehearsal import Rehearsal, UnknownAgent
+    from sayso_adapters.cli.definitions import all_pins
+
+    config = load(config_path(given), serving=False)
+    rehearsal = Rehearsal(config, all_pins(config))
+    try:
+        records = [
+            {
+                "name": name,
+                "exposed_as": rehearsal.catalog.exposed[name],
+                "effect": tool.effect,
+                "effect_source": tool.effect_source,
+                "labels": tool.labels,
+                "changed": rehearsal.catalog.pins[name].changed is not None,
+                "policy": rehearsal.outlook(agent, tool),
+            }
+            for name, tool in rehearsal.catalog.tools.items()
+        ]
+    except UnknownAgent as error:
+        raise Stop(error) from None
+    if as_json:
+        print_json(records)
+        return
+    rows = (
+        (
+            r["name"],
+            r["exposed_as"],
+            r["effect"],
+            r["effect_source"],
+            f"{r['policy']}{' (changed)' * bool(r['changed'])}",
+        )
+        for r in records
+    )
+    table(("TOOL", "CLIENTS SEE", "EFFECT", "FROM", "POLICY"), rows, fit=False)
+
+
+@tools.command()
+@click.argument("patterns", nargs=-1, metavar="[TOOL]...")
+@click.option("--yes", is_flag=True, help="Accept without asking.")
+@config_option
+def accept(patterns: tuple[str, ...], yes: bool, given: str | None) -> None:
+    """Show how tools have changed since they were pinned, and pin the new definitions."""
+    from sayso.catalog import Catalog
+    from sayso.config.load import load
+    from sayso.state import Busy, StateDir
+    from sayso_adapters.cli.definitions import stored_pins
+    from sayso_adapters.cli.operator import ask_broker
+    from sayso_policies.rules import matches
+
+    config = load(config_path(given), serving=False)
+    pins = Catalog(config, stored_pins(config)).pins
+    wanted = [*patterns, *(f"{pattern}.*" for pattern in patterns)] or ["*"]
+    changed = {name: pin.changed.hash for name, pin in pins.items() if pin.changed and matches(name, wanted)}
+    if not changed:
+        click.echo(f"no {'such ' * bool(patterns)}tool has changed")
+        return
+    for name in changed:
+        _show_change(name, pins[name])
+    if not yes:
+        click.confirm(f"Accept {counted(len(changed), 'change')}?", abort=True)
+    try:
+        with StateDir(config.state_dir).owned():
+            import uvloop
+
+            from sayso_adapters import wiring
+
+            uvloop.run(wiring.accept(config, changed))
+    except Busy:
+        ask_broker(config.path, "POST", "tools/accept", {"tools": changed})
+    click.echo(f"accepted {counted(len(changed), 'change')}")
+
+
+def _show_change(name: str, pin: "Pin") -> None:
+    assert pin.changed
+    before, after = (json.dumps(d.fields, indent=2, ensure_ascii=False).split("\n") for d in (pin.pinned, pin.changed))
+    for line in difflib.unified_diff(before, after, f"{name} (pinned)", f"{name} (now)", lineterm="", n=2):
+        click.secho(plain(line), fg={"+": "green", "-": "red"}.get(line[0]))

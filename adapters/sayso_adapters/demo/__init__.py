@@ -1,0 +1,1 @@
+"""`sayso demo`: a real server, a real broker and the official client, in a scratch folder."""

@@ -1,0 +1,1 @@
+"""MCP, relayed as JSON: the door that clients call, and the servers that run their calls."""

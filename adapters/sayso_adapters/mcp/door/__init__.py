@@ -1,0 +1,1 @@
+"""The side of MCP that clients talk to."""

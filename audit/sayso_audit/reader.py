@@ -1,0 +1,125 @@
+"""Queries on the log. They open the file read-only, keep their transactions short, and need no broker."""
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from sayso_audit.schema import LogError, check_format
+
+Row = dict[str, Any]
+
+_PAGE = 500
+_READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
+_SCHEMA_PRAGMAS = {"table_info", "table_xinfo", "table_list", "index_list", "index_info"}
+_LAST = "\U0010ffff"
+
+
+class Reader:
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise LogError(f"there is no log at {path} yet; `sayso serve` starts one")
+        # SQLite wants to create its side files, which an archived log on read-only storage does not allow.
+        archived = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+        try:
+            self._db = sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro&immutable={archived:d}", uri=True)
+            check_format(self._db)
+        except (sqlite3.Error, LogError) as error:
+            raise LogError(f"cannot read {path}: {error}") from None
+        self._db.text_factory = lambda data: data.decode(errors="replace")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._db.close()
+
+    def rows(self, query: str, *parameters: object) -> list[Any]:
+        return self._fetch(query, parameters)[1]
+
+    def records(self, query: str, *parameters: object) -> list[Row]:
+        columns, rows = self._fetch(query, parameters)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
+    def sql(self, query: str) -> tuple[list[str], list[Any]]:
+        """The columns and rows of a user's query, which can neither write nor attach another file."""
+        self._db.set_authorizer(_only_reads)
+        try:
+            return self._fetch(query, ())
+        except LogError as error:
+            refused = any(words in str(error) for words in ("authoriz", "readonly", "cannot modify"))
+            raise LogError("the log is read-only: only SELECT is allowed" if refused else str(error)) from None
+        finally:
+            self._db.set_authorizer(None)
+
+    def head(self) -> int:
+        return int(self.rows("SELECT coalesce(max(seq), 0) FROM events")[0][0])
+
+    def latest_calls(self, limit: int) -> list[Row]:
+        """The newest calls, oldest first."""
+        return self.records("SELECT * FROM calls ORDER BY id DESC LIMIT ?", limit)[::-1]
+
+    def calls_starting(self, prefix: str, limit: int) -> list[Row]:
+        return self.records("SELECT * FROM calls WHERE id >= ? AND id < ? LIMIT ?", prefix, prefix + _LAST, limit)
+
+    def before_last_outcomes(self, count: int) -> int:
+        """The position in the chain after which the last `count` outcomes lie."""
+        rows = self.rows("SELECT seq FROM events WHERE kind = 'outcome' ORDER BY seq DESC LIMIT 1 OFFSET ?", count)
+        return int(rows[0][0]) if rows else 0
+
+    def calls_settled(self, after: int, until: int) -> list[Row]:
+        """The calls whose outcomes lie in a stretch of the chain."""
+        return self.records(
+            "SELECT calls.* FROM events CROSS JOIN calls ON calls.id = events.call "
+            "WHERE events.seq > ? AND events.seq <= ? AND events.kind = 'outcome' ORDER BY events.seq",
+            after,
+            until,
+        )
+
+    def open_calls(self) -> list[tuple[str, Row]]:
+        """The intents that the last broker left without an outcome. Each start settles those before it."""
+        marks = (
+            "SELECT seq, kind FROM events WHERE call IS NULL AND kind IN ('start', 'stop') ORDER BY seq DESC LIMIT 1"
+        )
+        seq, kind = next(iter(self.rows(marks)), (0, "start"))
+        if kind == "stop":
+            return []
+        rows = self.rows(
+            "SELECT call, body FROM events AS intent WHERE seq > ? AND kind = 'intent' AND NOT EXISTS "
+            "(SELECT 1 FROM events WHERE call = intent.call AND seq > intent.seq AND kind = 'outcome')",
+            seq,
+        )
+        return [(call, json.loads(body)) for call, body in rows]
+
+    def session_intents(self, session: str, until: int) -> Iterator[tuple[str, Row]]:
+        """The time and body of a session's intents, newest first."""
+        query = "SELECT seq, time, body FROM events WHERE session = ? AND seq <= ? ORDER BY seq DESC LIMIT ?"
+        while rows := self.rows(query, session, until, _PAGE):
+            yield from ((time, json.loads(body)) for _, time, body in rows)
+            until = rows[-1][0] - 1
+
+    def state(self, prefix: str) -> dict[str, str]:
+        """The state under a prefix, by the rest of each key."""
+        rows = self.rows("SELECT key, value FROM state WHERE key >= ? AND key < ?", prefix, prefix + _LAST)
+        return {key.removeprefix(prefix): value for key, value in rows}
+
+    def document(self, hash: str) -> bytes:
+        for (text,) in self.rows("SELECT CAST(text AS BLOB) FROM documents WHERE hash = ?", hash):
+            return bytes(text)
+        raise LogError(f"the log has lost the document {hash}")
+
+    def _fetch(self, query: str, parameters: Sequence[object]) -> tuple[list[str], list[Any]]:
+        try:
+            cursor = self._db.execute(query, parameters)
+            return [column[0] for column in cursor.description or ()], cursor.fetchall()
+        except (sqlite3.Error, UnicodeError, OverflowError) as error:
+            raise LogError(str(error)) from None
+
+
+def _only_reads(action: int, first: str | None, *_: str | None) -> int:
+    # Table-valued functions such as json_each declare themselves with what looks like an update of the schema.
+    declares = action == sqlite3.SQLITE_UPDATE and first == "sqlite_master"
+    describes = action == sqlite3.SQLITE_PRAGMA and first in _SCHEMA_PRAGMAS
+    return sqlite3.SQLITE_OK if action in _READING or declares or describes else sqlite3.SQLITE_DENY

@@ -1,0 +1,148 @@
+"""The broker: the config and pins in force, and the logged functions that change them."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+
+from sayso import pins as pinning
+from sayso import repeats
+from sayso.catalog import Catalog
+from sayso.config import saves
+from sayso.config.load import Config, load
+from sayso.config.source import ConfigError, Problem, refuse_errors
+from sayso.journal import Journal
+from sayso.keys import Keys
+from sayso.pins import Definition, Pins, ServerPins
+from sayso.sessions import Sessions
+from sayso.state import StateError
+from sayso_audit.store import Keep, Store, StoreUnavailable
+from sayso_policies.redaction import Redactor
+
+log = logging.getLogger("sayso")
+
+_FIXED_AT_START = ("listen", "state_dir", "tracing")
+
+
+class TooManyTools(Exception):
+    pass
+
+
+class Broker:
+    """`listeners` are called whenever the config or the catalog has been replaced."""
+
+    def __init__(self, config: Config, store: Store, pins: Pins, unsure: Mapping[str, str]) -> None:
+        self.config, self.pins = config, pins
+        self.catalog = Catalog(config, pins)
+        self.keys = Keys(config)
+        self.redactor = Redactor(config.secrets | self.keys.secrets)
+        self.journal = Journal(store, lambda: self.redactor)
+        self.sessions = Sessions(store, lambda: self.config.settings.bounds, lambda: self.redactor)
+        self.repeats = repeats.Repeats(self.keys.signing, unsure)
+        self.listeners: list[Callable[[], None]] = []
+        self.reload_problems: Sequence[Problem] = ()
+        self._changing = asyncio.Lock()
+        self._started = False
+
+    @classmethod
+    async def open(cls, config: Config, store: Store) -> "Broker":
+        pins, unsure = await store.read(lambda reader: (pinning.read_pins(reader), reader.state(repeats.PREFIX)))
+        return cls(config, store, pins, unsure)
+
+    async def start(self) -> None:
+        """Put the policy in force, or raise `ConfigError` if it does not fit the tools known so far."""
+        refuse_errors(self.catalog.problems)
+        if unknown := await self.journal.start(self.repeats):
+            log.warning("calls that the last broker left unanswered, now marked unknown: %d", unknown)
+        await self._record_policy(self.config, "start")
+        self._started = True
+        for problem in (*self.config.warnings, *self.catalog.problems):
+            log.warning("%s", problem)
+
+    async def reload(self, by: str = "save") -> Sequence[Problem]:
+        """Load the files again and return the warnings. On `ConfigError`, the last good config stays in force.
+
+        An operator's reload is deliberate, so it also takes files that were emptied, cut short or removed.
+        """
+        async with self._changing:
+            try:
+                config, catalog, keys = await asyncio.to_thread(self._load, deliberate=by != "save")
+                await self._record_policy(config, by)
+            except (StoreUnavailable, StateError) as error:
+                await self._failed([Problem(self.config.path, None, str(error))], by)
+                raise ConfigError(*self.reload_problems) from error
+            except ConfigError as error:
+                await self._failed(error.problems, by)
+                raise
+            self.config, self.keys, self.reload_problems = config, keys, ()
+            # A server that was started with an old credential may still repeat it.
+            self.redactor = Redactor(self.redactor.secrets | config.secrets | keys.secrets)
+            self._install(catalog)
+        log.info("reloaded: %d rules, policy %s", len(config.policy.rules), config.policy.hash[:12])
+        warnings = [*config.warnings, *catalog.problems]
+        for problem in warnings:
+            log.warning("%s", problem)
+        return warnings
+
+    async def observe(self, server: str, listing: Iterable[bytes], *, whole: bool) -> None:
+        """Pin the tools that a server lists for the first time, and hold those that it has changed."""
+        async with self._changing:
+            definitions = [Definition.of(self.redactor.for_agent(text)) for text in listing]
+            others = sum(tool.server != server for tool in self.catalog.tools.values())
+            if others + len(definitions) > (most := self.config.settings.bounds.tools):
+                raise TooManyTools(f"its tools would make more than {most:,}; see bounds.tools")
+            await self._repin(server, pinning.observe(self.pins.get(server, {}), definitions, whole=whole), "pin", {})
+
+    async def accept(self, tools: Mapping[str, str], by: str) -> None:
+        """Pin the changed definitions of these tools. Each comes with the hash of the one that was reviewed."""
+        async with self._changing:
+            for name, hash in tools.items():
+                pin = self.catalog.pins.get(name)
+                if not (pin and pin.changed and pin.changed.hash == hash):
+                    raise LookupError(f'"{name}" has no such change waiting; look at it again')
+            for server in sorted({name.partition(".")[0] for name in tools}):
+                own = {name.removeprefix(f"{server}.") for name in tools if name.startswith(f"{server}.")}
+                await self._repin(server, pinning.accept(self.pins[server], own), "accept", {"by": by})
+
+    def _load(self, *, deliberate: bool) -> tuple[Config, Catalog, Keys]:
+        old, new = self.config, load(self.config.path)
+        problems = [] if deliberate else list(saves.unfinished(old, new))
+        for key in _FIXED_AT_START:
+            if getattr(old.settings, key) != getattr(new.settings, key):
+                problems.append(new.sources[0].problem((key,), f'a change to "{key}" takes a restart'))
+        catalog = Catalog(new, self.pins)
+        refuse_errors([*problems, *catalog.problems])
+        return new, catalog, Keys(new)
+
+    async def _failed(self, problems: Sequence[Problem], by: str) -> None:
+        if list(problems) != list(self.reload_problems) or by != "save":
+            self.reload_problems = problems
+            for problem in problems:
+                log.error("%s", problem)
+            log.error("reload failed; the last good config stays in force")
+            with suppress(StoreUnavailable):
+                await self.journal.note("reload_failed", {"by": by, "problems": [str(p) for p in problems]})
+
+    async def _record_policy(self, config: Config, by: str) -> None:
+        hash = config.policy.hash
+        await self.journal.note("policy", {"policy_hash": hash, "by": by}, [Keep(hash, "policy", config.policy_text)])
+
+    async def _repin(self, server: str, new: ServerPins, kind: str, details: dict[str, str]) -> None:
+        old = self.pins.get(server)
+        if new == old:
+            return
+        body, claims = pinning.record(server, old or {}, new)
+        await self.journal.note(kind, body | details, claims)
+        self.pins, known = {**self.pins, server: new}, set(self.catalog.problems)
+        self._install(await asyncio.to_thread(Catalog, self.config, self.pins))
+        if changed := [name for name in body["tools"] if new[name].changed and not new[name].gone]:
+            log.warning('server "%s" changed %s; calls ask until `sayso tools accept`', server, ", ".join(changed))
+        if self._started:  # Until then, `start` reports what is wrong.
+            for problem in self.catalog.problems:
+                if problem not in known:
+                    log.warning("%s", problem)
+
+    def _install(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        for listener in self.listeners:
+            listener()

@@ -1,0 +1,123 @@
+"""The catalog: every tool under the one name that rules and the log use, and under the name that clients see."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from hashlib import sha256
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from sayso.config.load import Config
+from sayso.config.source import Problem
+from sayso.pins import Pin, Pins
+from sayso_policies.effects import effect_of
+from sayso_policies.lint import Linter
+from sayso_policies.rules import is_glob, matches
+from sayso_policies.values import Effect, Kind, Reason, Tool
+
+_V = TypeVar("_V")
+# Model APIs stop at 64 characters, and clients add a prefix of their own.
+_MAX_NAME = 45
+_EFFECTS: Sequence[Effect] = ("read", "write", "unknown", "destructive")
+_KINDS: Sequence[Kind] = ("other", "model", "http", "file", "sql", "code", "shell")
+
+
+class Catalog:
+    """`problems` are what the policy gets wrong about these tools. A tool that an error touches is held."""
+
+    def __init__(self, config: Config, pins: Pins) -> None:
+        self._config = config
+        servers = config.settings.servers
+        self.prefixes = {
+            name: f"{name}_" if server.prefix is None else server.prefix for name, server in servers.items()
+        }
+        self.unseen = [server for server in servers if server not in pins]
+        self.pins = {
+            f"{server}.{name}": pin for server in servers for name, pin in pins.get(server, {}).items() if not pin.gone
+        }
+        self.tools = {name: self.describe(name, pin) for name, pin in self.pins.items()}
+        self.exposed = exposed_names(self.tools, self.prefixes)
+        self._aliases = {alias: name for name, alias in self.exposed.items()}
+        self.problems = list(self._check())
+
+    def resolve(self, spelling: str) -> Tool | None:
+        return self.tools.get(self._aliases.get(spelling, spelling))
+
+    def offered(self, agent: str) -> list[str]:
+        """The tools to list for an agent: all but those that it could never call."""
+        policy = self._config.policy
+        if (caller := policy.agents.get(agent)) is None:
+            return []
+        return [name for name, tool in self.tools.items() if caller.watch or policy.laxest(caller, tool) != "deny"]
+
+    def awaited(self, spelling: str) -> list[str]:
+        """The servers not seen yet that this name could belong to."""
+        if "." in spelling:
+            return [server for server in self.unseen if spelling.startswith(f"{server}.")]
+        return [server for server in self.unseen if spelling.startswith(self.prefixes[server])]
+
+    def describe(self, name: str, pin: Pin | None = None) -> Tool:
+        """A tool as its `[tools]` entries, its pinned definition and its name make it out to be."""
+        server, _, own = name.partition(".")
+        entries = [(pattern, entry) for pattern, entry, _ in self._config.tools if matches(name, [pattern])]
+        declared = _narrowest([(pattern, entry.effect) for pattern, entry in entries if entry.effect], _EFFECTS)
+        effect, source = effect_of(own or name, (pin and pin.pinned.table("annotations")) or {})
+        holds: tuple[Reason, ...] = ()
+        if pin and pin.changed:
+            changes = " and ".join(pin.pinned.differences(pin.changed))
+            text = f"The server has changed this tool's {changes}; `sayso tools accept` takes the change."
+            holds = (Reason("pin", "changed", "ask", text),)
+        return Tool(
+            name=name,
+            effect=declared or effect,
+            effect_source="config" if declared else source,
+            kind=_narrowest([(pattern, entry.kind) for pattern, entry in entries if entry.kind], _KINDS) or "other",
+            labels=tuple(sorted({label for _, entry in entries for label in entry.labels})),
+            server=server if own and server in self.prefixes else None,
+            schema=pin.pinned.table("inputSchema") if pin else None,
+            schema_hash=pin.pinned.hash if pin else None,
+            holds=holds,
+        )
+
+    def _check(self) -> Iterable[Problem]:
+        config = self._config
+        labels = {label for _, entry, _ in config.tools for label in entry.labels}
+        linter = Linter(config.policy, self.tools, self.unseen, self._aliases, labels)
+        for pattern, _, place in config.tools:
+            if text := linter.unmatched(pattern):
+                yield place.source.problem(place.keys, f"[tools] {text}", "warning")
+        for flaw in list(linter.flaws()):
+            yield config.rule_places[flaw.rule].problem(flaw.key, flaw.text, warning=flaw.severity == "warning")
+            # An error stops a load. One that shows only when a server is first heard stops these tools instead.
+            text = "This rule does not fit the tool's definition; `sayso policy check` says why."
+            watched = any(rule.watch for rule in config.policy.rules if rule.name == flaw.rule)
+            for name in self.tools.keys() & flaw.tools:
+                holds = {*self.tools[name].holds, Reason("policy", flaw.rule, "deny", text, watched)}
+                self.tools[name] = replace(self.tools[name], holds=tuple(sorted(holds, key=repr)))
+
+
+def exposed_names(names: Iterable[str], prefixes: Mapping[str, str]) -> dict[str, str]:
+    """A name for each `SERVER.NAME` that every client accepts, whatever order the servers came in."""
+    wanted = {name: prefixes[name.partition(".")[0]] + name.partition(".")[2] for name in names}
+    # Two servers with one prefix and one tool name: neither may be taken for the other, so each adds its own name.
+    claims = Counter(wanted.values())
+    wanted = {name: name.replace(".", "_", 1) if claims[alias] > 1 else alias for name, alias in wanted.items()}
+    safe = {name: re.sub(r"[^A-Za-z0-9_-]", "_", alias) for name, alias in wanted.items()}
+    claims, clashes = Counter(wanted.values()), Counter(safe.values())
+    for name, alias in safe.items():
+        is_its_own = alias == wanted[name] and claims[alias] == 1
+        if len(alias) > _MAX_NAME or (clashes[alias] > 1 and not is_its_own):
+            safe[name] = f"{alias[: _MAX_NAME - 9]}_{sha256(name.encode()).hexdigest()[:8]}"
+    return safe
+
+
+def _narrowest(entries: Sequence[tuple[str, _V]], order: Sequence[_V]) -> _V | None:
+    """An entry yields to one whose pattern lies within its own. Among the rest, the last in `order` wins."""
+
+    def contains(outer: str, inner: str) -> bool:
+        return is_glob(outer) and fnmatchcase(inner, outer) and not fnmatchcase(outer, inner)
+
+    values = [value for pattern, value in entries if not any(contains(pattern, other) for other, _ in entries)]
+    return max(values, key=order.index, default=None)

@@ -1,0 +1,201 @@
+"""Loading a config and its policy files into one immutable value."""
+
+import glob
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from sayso import __version__
+from sayso.config.credentials import credentials
+from sayso.config.locate import FILE_NAME, beside, state_dir
+from sayso.config.settings import AgentSettings, Example, PolicyFile, RuleSettings, Settings, ToolSettings, is_loopback
+from sayso.config.source import ConfigError, Keys, Problem, Source, Stamps, read_text, refuse_errors, stamp
+from sayso.config.validate import owner, validate
+from sayso.config.variables import Variables
+from sayso_policies.conditions import BadCondition, Compiler, suggest_or_list
+from sayso_policies.redaction import Redactor, maskable
+from sayso_policies.rules import Policy, Rule, is_glob
+from sayso_policies.values import Agent
+
+_File = TypeVar("_File", bound=PolicyFile)
+_DEFAULT_AGENTS = {"local": AgentSettings()}
+
+
+@dataclass(frozen=True)
+class Place:
+    source: Source
+    keys: Keys
+
+    def problem(self, key: str, text: str, *, warning: bool = False) -> Problem:
+        named = owner(self.source, self.keys)
+        return self.source.problem((*self.keys, key), f"{named}: {text}", "warning" if warning else "error")
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    settings: Settings
+    sources: Sequence[Source]
+    stamps: Stamps  # Of each file, from before it was read.
+    env_file: Path | None
+    agents: Mapping[str, AgentSettings]
+    policy: Policy
+    policy_text: bytes
+    rule_places: Mapping[str, Place]
+    tools: Sequence[tuple[str, ToolSettings, Place]]
+    tests: Sequence[tuple[Example, Place]]
+    secrets: frozenset[str]
+    lacking: Mapping[str, str]  # server: the variable without which it cannot start
+    warnings: Sequence[Problem]
+
+    @property
+    def state_dir(self) -> Path:
+        return state_dir(self.path, self.settings.state_dir)
+
+
+def load(path: Path | None, *, serving: bool = True) -> Config:
+    """With no path, the defaults. Only `serving` needs the variables that hold keys."""
+    stamps = {path: stamp(path)} if path else {}
+    main = Source(path, read_text(path)) if path else Source(Path(FILE_NAME).absolute(), "")
+    variables = Variables.of(main)
+    stamps |= {variables.file: stamp(variables.file)} if variables.file else {}
+    settings = _validated(Settings, main, variables)
+    files: list[tuple[Source, PolicyFile]] = [(main, settings)]
+    problems = list(_inconsistencies(settings, main))
+    for file in policy_files(main.path, settings.policy):
+        stamps[file] = stamp(file)
+        try:
+            source = Source(file, read_text(file))
+            if not source.text.strip():
+                raise ConfigError(Problem(file, None, "the file is empty; if that is meant, put a comment in it"))
+            files.append((source, _validated(PolicyFile, source, variables)))
+        except ConfigError as error:
+            problems += error.problems
+
+    lacking: dict[str, str] = {}
+    for use in variables.missing:
+        if use.keys[0] == "servers":
+            lacking.setdefault(str(use.keys[1]), use.name)
+        is_key = use.keys[0] in ("operator_key", "tracing") or use.keys[::2] == ("agents", "key")
+        problems.append(use.problem("warning" if use.keys[0] == "servers" or (is_key and not serving) else "error"))
+    found = dict.fromkeys(credentials(settings, variables))
+    for keys in dict.fromkeys(keys for keys, secret in found if not maskable(secret)):
+        problems.append(main.problem(keys, "this credential is too short and plain to be masked", "warning"))
+    secrets = frozenset(secret for _, secret in found if "${" not in secret)
+
+    rules = [(rule, Place(source, ("rules", n))) for source, file in files for n, rule in enumerate(file.rules)]
+    tools = [
+        (name, tool, Place(source, ("tools", name))) for source, file in files for name, tool in file.tools.items()
+    ]
+    compiler, redactor = Compiler(), Redactor(secrets)
+    compiled = list(_compile(rules, compiler, problems))
+    problems = [Problem(p.file, p.line, redactor.text(p.text), p.severity) for p in problems]
+    refuse_errors(problems)
+
+    agents = settings.agents or _DEFAULT_AGENTS
+    identities = [
+        Agent(name, agent.autonomy, agent.attrs, tuple(agent.delegate), (agent.mode or settings.mode) == "watch")
+        for name, agent in agents.items()
+    ]
+    text = redactor.for_agent(_policy_text(identities, rules, tools))
+    return Config(
+        path=main.path,
+        settings=settings,
+        sources=[source for source, _ in files],
+        stamps=stamps,
+        env_file=variables.file,
+        agents=agents,
+        policy=Policy(identities, compiled, compiler, sha256(text).hexdigest()),
+        policy_text=text,
+        rule_places={rule.name: place for rule, place in rules},
+        tools=tools,
+        tests=[(test, Place(source, ("tests", n))) for source, file in files for n, test in enumerate(file.tests)],
+        secrets=secrets,
+        lacking=lacking,
+        warnings=problems,
+    )
+
+
+def policy_files(config: Path, patterns: Sequence[str]) -> list[Path]:
+    files: dict[str, Path] = {os.path.realpath(config): config}
+    for pattern in patterns:
+        # A config written on Windows separates folders with backslashes.
+        pattern = os.path.expanduser(pattern.replace("\\", "/"))
+        names = sorted(glob.glob(pattern, root_dir=config.parent, recursive=True)) if is_glob(pattern) else [pattern]
+        for name in names:
+            files.setdefault(os.path.realpath(beside(config, name)), beside(config, name))
+    return list(files.values())[1:]
+
+
+def _validated(model: type[_File], source: Source, variables: Variables) -> _File:
+    before = len(variables.missing)
+    try:
+        return validate(model, variables.expand(source.data, source), source)
+    except ConfigError as error:
+        # A value that is wrong only because its variable is missing is reported as that.
+        causes = {use.problem().line: use.problem() for use in variables.missing[before:]}
+        raise ConfigError(*(causes.get(problem.line, problem) for problem in error.problems)) from None
+
+
+def _inconsistencies(settings: Settings, main: Source) -> Iterator[Problem]:
+    agents = settings.agents or _DEFAULT_AGENTS
+    if settings.anonymous is not None and settings.anonymous not in agents:
+        hint = suggest_or_list(settings.anonymous, agents)
+        yield main.problem(("anonymous",), f'"anonymous" names no agent "{settings.anonymous}"{hint}')
+    if settings.anonymous is not None and not is_loopback(settings.address[0]):
+        yield main.problem(("anonymous",), f'"anonymous" is for loopback only, and "listen" is {settings.listen}')
+    holders = {settings.operator_key: "the operator"}
+    for name, agent in agents.items():
+        if agent.key and holders.setdefault(agent.key, f'agent "{name}"') != f'agent "{name}"':
+            yield main.problem(("agents", name, "key"), f'agent "{name}" has the same key as {holders[agent.key]}')
+    for pattern in settings.policy:
+        if not policy_files(main.path, [pattern]):
+            yield main.problem(("policy",), f'"{pattern}" matches no policy file', "warning")
+
+
+def _compile(
+    rules: Sequence[tuple[RuleSettings, Place]], compiler: Compiler, problems: list[Problem]
+) -> Iterator[Rule]:
+    firsts: dict[str, Place] = {}
+    for rule, place in rules:
+        if (first := firsts.setdefault(rule.name, place)) is not place:
+            problems.append(place.problem("name", f"the name is taken at {first.problem('name', '').place}"))
+        try:
+            yield Rule(
+                name=rule.name,
+                then=rule.then,
+                tools=tuple(rule.tools),
+                agents=tuple(rule.agents),
+                effects=tuple(rule.effects) if rule.effects else None,
+                kinds=tuple(rule.kinds) if rule.kinds else None,
+                when=None if rule.when is None else compiler.compile(rule.when),
+                reason=rule.reason,
+                watch=rule.mode == "watch",
+            )
+        except BadCondition as error:
+            problems.append(place.problem("when", f"bad condition: {error}"))
+
+
+def _policy_text(
+    agents: Sequence[Agent],
+    rules: Sequence[tuple[RuleSettings, Place]],
+    tools: Sequence[tuple[str, ToolSettings, Place]],
+) -> bytes:
+    """All that decisions depend on, in a form that the order of files and entries does not change."""
+
+    def ordered(entries: Sequence[object]) -> list[msgspec.Raw]:
+        return list(map(msgspec.Raw, sorted(msgspec.json.encode(entry, order="deterministic") for entry in entries)))
+
+    return msgspec.json.encode(
+        {
+            "sayso": __version__,
+            "agents": ordered(agents),
+            "rules": ordered([rule.model_dump(exclude_defaults=True) for rule, _ in rules]),
+            "tools": ordered([{"pattern": name, **tool.model_dump(exclude_defaults=True)} for name, tool, _ in tools]),
+        }
+    )

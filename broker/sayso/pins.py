@@ -1,0 +1,100 @@
+"""Pins: the definition of each server's tools as first seen, which is what policy is checked against."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from sayso_audit.reader import Reader
+from sayso_audit.store import Claim, Keep, Put
+
+_PREFIX = "pins/"
+# What steers a model or a decision. A change to anything else, such as an icon, is simply taken over.
+_WATCHED = ("title", "description", "inputSchema", "outputSchema", "annotations")
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A tool's definition: its JSON text exactly as the server gave it."""
+
+    text: bytes
+    hash: str
+    fields: Mapping[str, Any] = field(compare=False)
+
+    @classmethod
+    def of(cls, text: bytes) -> "Definition":
+        return cls(text, sha256(text).hexdigest(), json.loads(text.decode(errors="replace")))
+
+    def table(self, key: str) -> Mapping[str, Any] | None:
+        value = self.fields.get(key)
+        return value if isinstance(value, dict) else None
+
+    def differences(self, other: "Definition") -> list[str]:
+        if other.hash == self.hash:
+            return []
+        return [key for key in _WATCHED if _unordered(self.fields.get(key)) != _unordered(other.fields.get(key))]
+
+
+@dataclass(frozen=True)
+class Pin:
+    pinned: Definition
+    changed: Definition | None = None  # What the server now says instead.
+    gone: bool = False
+
+
+ServerPins = Mapping[str, Pin]
+Pins = Mapping[str, ServerPins]
+
+
+def read_pins(reader: Reader) -> dict[str, ServerPins]:
+    def pin(pinned: str, changed: str | None, gone: bool) -> Pin:
+        later = Definition.of(reader.document(changed)) if changed else None
+        return Pin(Definition.of(reader.document(pinned)), later, gone)
+
+    stored = reader.state(_PREFIX)
+    return {server: {name: pin(**row) for name, row in json.loads(text).items()} for server, text in stored.items()}
+
+
+def observe(pins: ServerPins, listing: Iterable[Definition], *, whole: bool) -> ServerPins:
+    """The pins after a listing. One that is not `whole` is a single session's view, and hides nothing from others."""
+    seen: dict[str, Pin] = {}
+    for definition in listing:
+        name = definition.fields["name"]
+        if (old := seen.get(name) or pins.get(name)) and old.pinned.differences(definition):
+            same = old.changed and not old.changed.differences(definition)
+            seen[name] = Pin(old.pinned, old.changed if same else definition)
+        elif name not in seen:
+            seen[name] = Pin(definition if whole or not old else old.pinned)
+    absent = {name: Pin(pin.pinned, pin.changed, pin.gone or whole) for name, pin in pins.items() if name not in seen}
+    return seen | absent if whole else {**pins, **seen}
+
+
+def accept(pins: ServerPins, names: Collection[str]) -> ServerPins:
+    return {
+        name: Pin(pin.changed, None, pin.gone) if pin.changed and name in names else pin for name, pin in pins.items()
+    }
+
+
+def record(server: str, old: ServerPins, new: ServerPins) -> tuple[dict[str, Any], list[Claim]]:
+    """The body of the event that logs a change of pins, and the claims that make it."""
+    rows = {
+        name: {"pinned": pin.pinned.hash, "changed": pin.changed and pin.changed.hash, "gone": pin.gone}
+        for name, pin in new.items()
+    }
+    touched = [name for name, pin in new.items() if old.get(name) != pin]
+    documents = {d.hash: d.text for name in touched for d in (new[name].pinned, new[name].changed) if d}
+    claims: list[Claim] = [Keep(hash, "schema", text) for hash, text in documents.items()]
+    claims.append(Put(_PREFIX + server, msgspec.json.encode(rows).decode()))
+    return {"server": server, "tools": {name: rows[name] for name in touched}}, claims
+
+
+def _unordered(value: Any, key: str = "") -> Any:
+    """Servers that build these lists from sets order them differently at each start."""
+    if isinstance(value, dict):
+        return {name: _unordered(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return sorted(map(repr, value)) if key in ("required", "enum", "type") else [_unordered(item) for item in value]
+    return value

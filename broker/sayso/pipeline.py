@@ -1,0 +1,116 @@
+"""The pipeline: every call at every door is authorized, dispatched and settled here."""
+
+import logging
+from time import perf_counter
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sayso.journal import Ending, Journal
+from sayso.judgement import Current, Judgement, Judging
+from sayso.ports import Caller, Refusal, Result, Target, Tracer
+from sayso.repeats import Repeats
+from sayso.sessions import Session, Sessions
+from sayso_policies.values import Call
+
+log = logging.getLogger("sayso")
+
+CANCELLED = Result("cancelled", b"null")
+
+
+class Ticket(Struct, frozen=True):
+    """An allowed call whose intent is durable. It must be settled."""
+
+    call: Call
+    session: Session
+    began: float
+
+
+class Pipeline:
+    def __init__(
+        self,
+        current: Current,
+        journal: Journal,
+        sessions: Sessions,
+        repeats: Repeats,
+        target: Target,
+        tracer: Tracer | None = None,
+    ) -> None:
+        self._current, self._journal, self._sessions, self._repeats = current, journal, sessions, repeats
+        self._target, self._tracer = target, tracer
+        self._judging = Judging(current, sessions, repeats, target)
+
+    async def run(self, call: Call, caller: Caller) -> Result:
+        ticket = await self.authorize(call, caller)
+        if isinstance(ticket, Refusal):
+            return ticket.result()
+        try:
+            result = CANCELLED if caller.gone else await self._target.invoke(ticket.call, caller)
+        except Exception:  # The boundary with targets: nothing is known of how far the call got.
+            log.exception("a call to %s failed inside Sayso", ticket.call.tool)
+            result = Refusal("OUTCOME_UNKNOWN", "Sayso failed while running this call.", "sayso").result()
+        return await self.settle(ticket, result)
+
+    async def authorize(self, call: Call, caller: Caller) -> Ticket | Refusal:
+        """Identify, resolve, validate and decide; then commit the intent, with the outcome if the call is refused."""
+        began, session = perf_counter(), self._sessions.enter_for(call)
+        ticket = None
+        try:
+            judged = await self._judging.judge(call, caller, session)
+            if self._tracer:
+                self._annotate(judged, session)
+            refusal = await self._journal.open(judged, session, caller.extras, began)
+            return refusal or (ticket := Ticket(judged.call, session, began))
+        finally:
+            if ticket is None:
+                self._sessions.leave(session)
+
+    async def settle(self, ticket: Ticket, result: Result) -> Result:
+        """Mask the result and commit it. No answer leaves before its outcome is durable."""
+        call, redactor = ticket.call, self._current.redactor
+        if result.refusal:
+            result = _advised(call, replace(result.refusal, why=redactor.text(result.refusal.why)))
+        logged = redactor.for_log(result.content)
+        if logged is not result.content:
+            result = replace(result, content=redactor.for_agent(result.content))
+        if self._tracer and self._tracer.payloads:
+            self._tracer.current().annotate({"gen_ai.tool.call.result": logged.decode(errors="replace")})
+
+        def ending(logged: bytes | None = None) -> Ending:
+            claims = self._repeats.doubt(call.key) if call.key and result.status == "unknown" else ()
+            return self._journal.outcome(call.id, result, perf_counter() - ticket.began, logged), claims
+
+        def withheld(cause: str) -> Ending:
+            nonlocal result
+            if not result.refusal:
+                why = f"The call was sent, but its result is withheld, because {cause}."
+                result = _advised(call, Refusal("OUTCOME_UNKNOWN", why, "sayso"))
+            return ending()
+
+        await self._journal.close(*ending(logged), withheld)
+        self._sessions.leave(ticket.session)
+        return result
+
+    def _annotate(self, judged: Judgement, session: Session) -> None:
+        assert self._tracer
+        call, span = judged.call, self._tracer.current()
+        span.annotate(
+            {
+                "sayso.call.id": call.id,
+                "sayso.tool": call.tool,
+                "sayso.decision": judged.decision.verdict,
+                "sayso.rules": [reason.name for reason in judged.decision.reasons if reason.source == "rule"],
+                "sayso.policy.hash": judged.policy_hash,
+                "gen_ai.agent.name": call.agent,
+                "gen_ai.conversation.id": session.id,
+            }
+        )
+        if self._tracer.payloads:
+            arguments = self._current.redactor.for_log(call.input).decode(errors="replace")
+            span.annotate({"gen_ai.tool.call.arguments": arguments})
+
+
+def _advised(call: Call, refusal: Refusal) -> Result:
+    if refusal.code == "OUTCOME_UNKNOWN" and call.key is None:  # Only a read has no key.
+        refusal = replace(refusal, advice="The tool only reads, so you may try again.")
+    return refusal.result()

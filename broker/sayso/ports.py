@@ -1,0 +1,111 @@
+"""What doors and targets exchange with the pipeline."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Literal, Protocol
+
+import msgspec
+from msgspec import Struct
+
+from sayso_policies.values import Call
+
+Status = Literal["ok", "error", "refused", "cancelled", "unknown"]
+Fault = Literal["model", "contract", "upstream", "sayso"]
+Code = Literal[
+    "UNKNOWN_TOOL", "INVALID_INPUT", "DENIED", "APPROVAL_PENDING", "UNAVAILABLE", "AUDIT_UNAVAILABLE", "OUTCOME_UNKNOWN"
+]
+Attributes = Mapping[str, str | int | float | list[str]]
+
+_ADVICE: Mapping[Code, str] = {
+    "UNKNOWN_TOOL": "List the tools to see which exist.",
+    "INVALID_INPUT": "Nothing ran. Correct the arguments and call again.",
+    "DENIED": "Nothing ran. Do not repeat the call or work around this; tell the user if you cannot go on without it.",
+    "APPROVAL_PENDING": "Nothing ran. Tell the user, and repeat the same call once a person has allowed it.",
+    "UNAVAILABLE": "Nothing ran. You may try again shortly.",
+    "AUDIT_UNAVAILABLE": "Nothing ran, because it could not be recorded. Tell the user, and try again later.",
+    "OUTCOME_UNKNOWN": "It may have acted: check whether it did before you try again.",
+}
+
+
+class Refusal(Struct, frozen=True):
+    """Sayso's own answer, in place of a tool's."""
+
+    code: Code
+    why: str
+    fault: Fault | None = None
+    advice: str | None = None
+
+    @property
+    def text(self) -> str:
+        return f"{self.code}: {self.why} {self.advice or _ADVICE[self.code]}"
+
+    def result(self) -> "Result":
+        status: Status = "unknown" if self.code == "OUTCOME_UNKNOWN" else "refused"
+        return Result(status, msgspec.json.encode({"code": self.code, "message": self.text}), self.fault, refusal=self)
+
+
+class Result(Struct, frozen=True):
+    """What came back. `content` is its JSON text, which is logged, and goes out untouched unless it had to be masked.
+
+    `wire` is the target's note to the door on how the content was framed. The core never reads it.
+    """
+
+    status: Status
+    content: bytes
+    fault: Fault | None = None
+    wire: object = None
+    refusal: Refusal | None = None
+
+
+class Caller:
+    """The party that waits for a call. A door's subclass adds the ways in which a target can reach it."""
+
+    def __init__(self, headers: Mapping[str, str] | None = None) -> None:
+        self.headers = headers or {}
+        self.extras: bytes | None = None  # JSON of whatever else the target will be sent, for the log.
+        self.gone = False
+        self.on_gone: Callable[[], None] | None = None
+
+    def leave(self) -> None:
+        """The caller has cancelled, or can no longer be answered."""
+        if not self.gone:
+            self.gone = True
+            if self.on_gone:
+                self.on_gone()
+
+
+class Target(Protocol):
+    async def invoke(self, call: Call, caller: Caller) -> Result:
+        """Run the call once at most. Say `UNAVAILABLE` only if it surely did not run."""
+
+    async def locate(self, server: str) -> str | None:
+        """Try to learn the tools of a server that has not been seen yet. If that fails, say why."""
+
+
+class Span(Protocol):
+    @property
+    def trace_id(self) -> str | None: ...
+
+    def annotate(self, attributes: Attributes) -> None: ...
+
+    def fail(self, error_type: str) -> None: ...
+
+    def carrier(self) -> dict[str, str]:
+        """The W3C fields that make this span the parent of another process's."""
+
+
+class Tracer(Protocol):
+    """Where tracing is off there is no tracer, and nothing is spent on it."""
+
+    payloads: bool
+
+    def span(
+        self,
+        name: str,
+        attributes: Attributes,
+        kind: Literal["server", "client", "internal"] = "internal",
+        parents: tuple[Mapping[str, str], ...] = (),
+    ) -> AbstractContextManager[Span]:
+        """A child of the first carrier in `parents` that names a span, else of the current span."""
+
+    def current(self) -> Span: ...

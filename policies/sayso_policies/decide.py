@@ -1,0 +1,84 @@
+"""The decision on one call: pure, and the same at every door."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from msgspec.structs import replace
+
+from sayso_policies.arguments import misread
+from sayso_policies.conditions import Condition, Failure
+from sayso_policies.rules import AUTONOMY, Plan, Policy, Rule
+from sayso_policies.values import Agent, Autonomy, Call, Decision, Effect, Facts, Need, Reason, Tool, Verdict
+
+_GIVEN: Mapping[str, Callable[[Call, Tool, Agent], Any]] = {
+    "tool": lambda call, tool, agent: tool.name,
+    "effect": lambda call, tool, agent: tool.effect,
+    "kind": lambda call, tool, agent: tool.kind,
+    "agent.name": lambda call, tool, agent: agent.name,
+    "agent.attrs": lambda call, tool, agent: agent.attrs,
+    "subject": lambda call, tool, agent: call.subject,
+    "request.door": lambda call, tool, agent: call.door,
+    "request.size": lambda call, tool, agent: len(call.input),
+}
+_VERBS: Mapping[Verdict, str] = {"allow": "allows", "ask": "asks about", "deny": "denies"}
+_CALLS: Mapping[Effect, str] = {
+    "read": "reads",
+    "write": "writes",
+    "destructive": "destructive calls",
+    "unknown": "calls whose effect is unknown",
+}
+_REPEAT = Reason("repeat", "outcome-unknown", "ask", "The identical call was just made, and may have acted.")
+
+
+def decide(policy: Policy, call: Call, facts: Facts) -> Decision | Need:
+    tool, agent = facts.tool, policy.agents[call.agent]
+    plan = policy.plan(agent, tool)
+    if plan.needs and (missing := plan.needs.difference(facts.gathered)):
+        return Need(missing)
+
+    variables = {name: _GIVEN[name](call, tool, agent) for name in plan.variables if name in _GIVEN}
+    variables.update(facts.gathered)
+    reasons: list[Reason] = []
+    for group in plan.groups:
+        if group.screen is None or _evaluate(group.screen, plan, call, variables) is not False:
+            for rule in group.rules:
+                outcome = _evaluate(rule.when, plan, call, variables) if rule.when else True
+                if outcome is True or (outcome is not False and rule.then != "allow"):
+                    reasons.append(_reason(rule, outcome))
+    if len(reasons) > 1:
+        reasons.sort(key=lambda reason: reason.name)
+    if not any(reason.verdict == "allow" and not reason.watch for reason in reasons):
+        reasons.insert(0, _autonomy(agent.autonomy, tool.effect))
+    reasons += tool.holds
+    if facts.may_have_acted:
+        reasons.append(_REPEAT)
+    if agent.watch:
+        reasons = [reason if reason.verdict == "allow" else replace(reason, watch=True) for reason in reasons]
+    return Decision.of(reasons)
+
+
+def _evaluate(condition: Condition, plan: Plan, call: Call, variables: dict[str, Any]) -> bool | Failure:
+    args = call.args
+    for path in condition.arguments:
+        if problem := misread(args, plan.shape, path):
+            return Failure(problem)
+    # CEL copies what it is given, so it gets only the arguments that this condition reads.
+    names = condition.argument_names
+    variables["args"] = args if names is None else {name: args[name] for name in names if name in args}
+    return condition.evaluate(variables)
+
+
+def _reason(rule: Rule, outcome: bool | Failure) -> Reason:
+    text = rule.reason or f"This rule {_VERBS[rule.then]} " + (
+        f"calls where {rule.when.source}." if rule.when else "it."
+    )
+    if isinstance(outcome, Failure):
+        text = f"Its condition could not be evaluated ({outcome.text}), which counts as a match. {rule.reason}".strip()
+    return Reason("rule", rule.name, rule.then, text, rule.watch)
+
+
+@cache
+def _autonomy(autonomy: Autonomy, effect: Effect) -> Reason:
+    verdict = AUTONOMY[autonomy][effect]
+    return Reason("autonomy", autonomy, verdict, f"This autonomy {_VERBS[verdict]} {_CALLS[effect]}.")

@@ -1,0 +1,125 @@
+"""Masking credentials. Configured ones are hidden from everyone; recognisable ones from the log and traces."""
+
+import json
+import re
+from collections.abc import Iterable
+from urllib.parse import quote
+
+import re2
+
+MASK = "[masked]"
+
+_SECRET_NAME = (
+    r"(?i:pass(?:word|wd|phrase)|secret|(?:api|access|secret|private)[_-]?key|"
+    r"(?:^|[^a-z]|access|auth|refresh|session|api|bot|id)token|authorization|cookie)"
+)
+# A cursor is no credential, and an auditor needs it.
+_CURSOR = re.compile(r"(?i)(?:page|next|continuation|sync|progress|cursor|pagination)[_-]?token$")
+_END = r"""[^\s"'\\&,;]"""
+# Group 1 is the part to hide, where there is one.
+_RECOGNISABLE = (
+    r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.*?)(?:-----END [A-Z ]*-----|$)",
+    r"(?:AKIA|ASIA)[0-9A-Z]{16}",
+    r"gh[pousr]_[A-Za-z0-9]{30,}|github_pat_[A-Za-z0-9_]{30,}|glpat-[A-Za-z0-9_-]{20,}",
+    r"xox[abeprs]-[A-Za-z0-9-]{10,}|hooks\.slack\.com/services/[A-Za-z0-9/]{20,}",
+    r"\bsk-[A-Za-z0-9_-]{20,}|[sr]k_(?:live|test)_[A-Za-z0-9]{16,}|whsec_[A-Za-z0-9]{24,}",
+    r"AIza[A-Za-z0-9_-]{35}|ya29\.[A-Za-z0-9_-]{20,}",
+    r"(?:npm|hf)_[A-Za-z0-9]{30,}|pypi-[A-Za-z0-9_-]{50,}|sayso_[A-Za-z0-9_-]{32,}",
+    r"[0-9]{8,10}:AA[A-Za-z0-9_-]{33}",
+    r"eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}",
+    r"(?i:bearer) +([A-Za-z0-9._~+/=-]{16,})|(?i:authorization)\W{1,6}(?i:basic|bearer|token) +([A-Za-z0-9._~+/=-]+)",
+    r"""://[^\s:/@"]*:([^\s/@"]+)@""",
+    rf"""{_SECRET_NAME}(?:\\?["']\s*[:=]|\s*=|:)\s*\\?["']([^"'\\\n]{{4,}})|{_SECRET_NAME}(?:=|: )({_END}{{6,}})""",
+)
+# The same, as they look inside JSON text, where slashes and signs may be escaped and a name may be a key.
+_HINTS = (
+    "-----BEGIN ",
+    *(pattern.replace(r"\b", "") for pattern in _RECOGNISABLE[1:-2]),
+    r"hooks\.slack\.com",
+    r""":\\?/\\?/[^\s:/@"]*:[^\s/@"]+@""",
+    r"""(?i:pass(?:word|wd|phrase)|secret|(?:api|access|secret|private)[_-]?key|token|authorization|cookie)"""
+    r"""(?:\\*["']|\\u002[27])?(?:\s|\\[ntr])*(?:[:=]|\\u003[dD])""",
+)
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_MEMBER = re.compile(rf"({_STRING})(?:(\s*+:\s*+)({_STRING}))?".encode(), re.DOTALL)
+_IS_SECRET_NAME = re.compile(rf"{_SECRET_NAME}$")
+_PLAIN_RUN = re.compile(r"[A-Za-z0-9_.-]+")
+
+
+def _bytewise(pattern: str) -> "re2._Regexp":
+    options = re2.Options()
+    options.encoding = re2.Options.Encoding.LATIN1
+    options.max_mem = 32 << 20
+    return re2.compile(pattern.encode(), options)
+
+
+def maskable(secret: str) -> bool:
+    """A short word or number also occurs in ordinary text, which masking it would damage."""
+    return len(secret) >= (12 if secret.isalpha() or secret.isdigit() else 6)
+
+
+class Redactor:
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        self.secrets = frozenset(filter(maskable, secrets))
+        forms = {form for secret in self.secrets for form in _forms(secret)}
+        self._forms = sorted(forms, key=len, reverse=True)
+        # JSON writers differ in what they escape, so the quick search is for a part that none of them does.
+        needles = {re.escape(max(_PLAIN_RUN.findall(form), key=len, default="")) for form in forms}
+        self._hint = _bytewise("|".join([*_HINTS, *needles]))
+        self._needle = _bytewise("|".join(needles)) if needles else None
+        self._recognisable = _bytewise("|".join(_RECOGNISABLE))
+
+    def text(self, text: str) -> str:
+        """Text fit for a log, a trace or a terminal."""
+        if not self._hint.search(text.encode(errors="surrogatepass")):
+            return text
+        data = self._configured(text).encode(errors="surrogatepass")
+        return self._recognisable.sub(_hide, data).decode(errors="surrogatepass")  # type: ignore[no-any-return]
+
+    def for_agent(self, data: bytes) -> bytes:
+        """JSON text without the configured credentials, and otherwise byte for byte the same."""
+        if self._needle is None or not self._needle.search(data):
+            return data
+        return self._rewrite(data, everything=False)
+
+    def for_log(self, data: bytes) -> bytes:
+        """JSON text without any credential. It is the same object when there was nothing to hide."""
+        return self._rewrite(data, everything=True) if self._hint.search(data) else data
+
+    def _configured(self, text: str) -> str:
+        for form in self._forms:
+            text = text.replace(form, MASK)
+        return text
+
+    def _rewrite(self, data: bytes, everything: bool) -> bytes:
+        mask, hint = (self.text, self._hint) if everything else (self._configured, self._needle)
+        assert hint
+
+        def string(token: bytes) -> bytes:
+            if not hint.search(token):
+                return token
+            text = json.loads(token.decode(errors="replace"), strict=False)
+            return token if (masked := mask(text)) == text else json.dumps(masked).encode()
+
+        def member(found: re.Match[bytes]) -> bytes:
+            key, colon, value = found.groups()
+            if not hint.search(found[0]):
+                return found[0]
+            if value is None:
+                return string(key)
+            name = key[1:-1].decode(errors="replace")
+            named = everything and len(value) > 2 and _IS_SECRET_NAME.search(name) and not _CURSOR.search(name)
+            return string(key) + colon + (f'"{MASK}"'.encode() if named else string(value))
+
+        masked = _MEMBER.sub(member, data)
+        return data if masked == data else masked
+
+
+def _forms(secret: str) -> set[str]:
+    """A credential as it is, inside a URL, and inside JSON that is itself inside a string."""
+    return {secret, quote(secret, safe=""), json.dumps(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1]}
+
+
+def _hide(found: "re2._Match") -> bytes:
+    start, end = found.span(found.lastindex or 0)
+    return bytes(found.string[found.start() : start] + MASK.encode() + found.string[end : found.end()])
