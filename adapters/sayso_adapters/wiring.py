@@ -60,11 +60,12 @@ async def serve(config: Config, opened: Callable[[Broker], None], ready: Callabl
 
         pipeline = Pipeline(broker, broker.journal, broker.sessions, broker.repeats, servers, tracer)
         mcp, admin = StreamableDoor(broker, Door(broker, pipeline, servers, tracer), servers), Admin(broker, servers)
-        routes = {"mcp": mcp.__call__, "admin": admin.__call__, "healthz": admin.healthy, "readyz": admin.ready}
+        routes = {"mcp": mcp.handle, "admin": admin.handle, "healthz": admin.healthy, "readyz": admin.ready}
         listener = Listener(routes, lambda request: screen(request, broker))
         await listener.start(sock)
         chores = [
-            asyncio.create_task(c) for c in (upkeep.reload_on_save(broker), upkeep.tidy(broker), mcp.keep_alive())
+            asyncio.create_task(c)
+            for c in (upkeep.reload_on_save(broker), upkeep.tidy(broker), mcp.keep_alive(), listener.drop_stalled())
         ]
         gc.freeze()  # What was loaded stays, so the collector need not walk it again and again.
         gc.set_threshold(20_000)

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from sayso_audit.schema import LogError, check_format
+from sayso_audit.schema import STRETCH, LogError, check_format
 
 Row = dict[str, Any]
 
-_PAGE = 500
+_STRETCHES_AT_ONCE = 32
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 _SCHEMA_PRAGMAS = {"table_info", "table_xinfo", "table_list", "index_list", "index_info"}
 _LAST = "\U0010ffff"
@@ -95,10 +95,14 @@ class Reader:
 
     def session_intents(self, session: str, until: int) -> Iterator[tuple[str, Row]]:
         """The time and body of a session's intents, newest first."""
-        query = "SELECT seq, time, body FROM events WHERE session = ? AND seq <= ? ORDER BY seq DESC LIMIT ?"
-        while rows := self.rows(query, session, until, _PAGE):
-            yield from ((time, json.loads(body)) for _, time, body in rows)
-            until = rows[-1][0] - 1
+        query = (
+            "SELECT seq, time, body FROM json_each(?) AS stretch CROSS JOIN events INDEXED BY events_by_session "
+            f"WHERE seq / {STRETCH} = stretch.value AND session = ? AND +seq <= ?"
+        )
+        stretches = range(until // STRETCH, -1, -1)
+        for start in range(0, len(stretches), _STRETCHES_AT_ONCE):
+            rows = self.rows(query, json.dumps(list(stretches[start : start + _STRETCHES_AT_ONCE])), session, until)
+            yield from ((time, json.loads(body)) for _, time, body in sorted(rows, reverse=True))
 
     def state(self, prefix: str) -> dict[str, str]:
         """The state under a prefix, by the rest of each key."""

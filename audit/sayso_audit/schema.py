@@ -3,6 +3,7 @@
 import sqlite3
 
 FORMAT = 1
+STRETCH = 1024
 APPLICATION_ID = int.from_bytes(b"SAYS")
 
 _CALLS = """CREATE VIEW calls AS SELECT
@@ -45,7 +46,8 @@ OBJECTS = {
 _SUPPORT = (
     "CREATE TABLE state (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID",
     "CREATE INDEX events_by_call ON events (call)",
-    "CREATE INDEX events_by_session ON events (session) WHERE session IS NOT NULL",
+    # By stretch of the chain first: by session alone, each commit would rewrite a page for every session in it.
+    f"CREATE INDEX events_by_session ON events (seq / {STRETCH}, session) WHERE session IS NOT NULL",
     *(
         f"CREATE TRIGGER {table}_refuse_{action.lower()} BEFORE {action} ON {table} "
         "BEGIN SELECT raise(ABORT, 'the log is append-only'); END"

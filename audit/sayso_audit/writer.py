@@ -17,7 +17,8 @@ from sayso_audit.store import Add, Claim, Committed, Conflict, Event, Keep, Swap
 
 _COMMITTED = Committed()
 _ROWS_AT_ONCE = 64
-_ROW = {"events": "(?,?,?,?,?,?,?,?)", "payloads": "(?,?,CAST(? AS TEXT),CAST(? AS TEXT))"}
+# sqlite3 binds a string several times faster than it does None or bytes.
+_ROW = {"events": "(?,?,?,nullif(?,''),nullif(?,''),nullif(?,''),?,?)", "payloads": "(?,?,nullif(?,''),?)"}
 _NO_ROOM = "the log's disk is full"
 
 Outcome = Committed | Conflict | str  # The text says why nothing was written.
@@ -59,7 +60,13 @@ class Writer:
     def _open(self) -> None:
         if not schema.is_blank(self._db):
             schema.check_format(self._db)
-        for pragma in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "journal_size_limit = 33554432"):
+        for pragma in (
+            "journal_mode = WAL",
+            "synchronous = FULL",
+            "fullfsync = ON",
+            "temp_store = MEMORY",
+            "journal_size_limit = 33554432",
+        ):
             self._db.execute(f"PRAGMA {pragma}")
         if schema.is_blank(self._db):
             self._db.execute("BEGIN")
@@ -125,12 +132,16 @@ class Writer:
             rows: list[object] = []
             payloads: list[object] = []
             for event, salt in zip(some, salts, strict=True):
-                seq, digest, body = seq + 1, None, event.body.decode()
-                if event.content is not None:
-                    digest = payload_digest(salt, event.notes, event.content)
-                    payloads += (seq, salt, event.notes, event.content)
-                hash = event_hash(hash, seq, event.time, event.kind, event.call, event.session, digest, body)
-                rows += (seq, event.time, event.kind, event.call, event.session, digest, body, hash)
+                seq, digest, body = seq + 1, "", event.body.decode()
+                call, session, notes = event.call or "", event.session or "", event.notes or b""
+                if (content := event.content) is not None:
+                    if not (content.isascii() and notes.isascii()):
+                        # A server's stray bytes would stop other programs from reading the column.
+                        content, notes = (part.decode(errors="replace").encode() for part in (content, notes))
+                    digest = payload_digest(salt, notes, content)
+                    payloads += (seq, salt, notes.decode(), content.decode())
+                hash = event_hash(hash, seq, event.time, event.kind, call, session, digest, body)
+                rows += (seq, event.time, event.kind, call, session, digest, body, hash)
             self._db.execute(_insert("events", len(some)), rows)
             if payloads:
                 self._db.execute(_insert("payloads", len(payloads) // 4), payloads)

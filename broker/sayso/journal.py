@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import lru_cache
 from time import perf_counter
 from typing import Any
 
@@ -32,7 +33,7 @@ class _Intent(Struct, omit_defaults=True, gc=False):
     tool: str
     policy_hash: str
     decision: str
-    reasons: list[Reason]
+    reasons: Raw
     risk: float
     subject: Raw | None = None
     version: str | None = None
@@ -42,6 +43,12 @@ class _Intent(Struct, omit_defaults=True, gc=False):
     key: str | None = None
     parent: str | None = None
     trace_id: str | None = None
+
+
+class _Notes(Struct, omit_defaults=True):
+    reasons: tuple[Reason, ...]
+    facts: Mapping[str, Any] | None = None
+    extras: Raw | None = None
 
 
 class _Outcome(Struct, omit_defaults=True, gc=False):
@@ -88,8 +95,6 @@ class Journal:
         duration = None if seconds is None else round(seconds * 1000, 3)
         body = _Outcome(result.status, duration, result.fault, result.refusal.code if result.refusal else None)
         content = self._redactor().for_log(result.content) if logged is None else logged
-        if not content.isascii():  # A server's stray bytes would stop other programs from reading the column.
-            content = content.decode(errors="replace").encode()
         return Event("outcome", timestamp(), _encode(body), call, None, content)
 
     def note(
@@ -148,29 +153,33 @@ class Journal:
                     self._owe(error, outcome, claims, if_written=False)
 
     def _intent(self, judged: Judgement, session: Session, extras: bytes | None) -> Event:
-        call, decision, redactor = judged.call, judged.decision, self._redactor()
+        call, decision, facts, redactor = judged.call, judged.decision, judged.facts, self._redactor()
+        reasons, notes = _reasons(decision.reasons, redactor)
         body = _Intent(
             call.agent,
             call.door,
             call.tool,
             judged.policy_hash,
             decision.verdict,
-            # A reason's text may quote the arguments, so it goes with the payload.
-            [Reason(reason.source, reason.name, reason.verdict, "", reason.watch) for reason in decision.reasons],
+            reasons,
             decision.risk,
             session.subject,
             call.version,
-            key=call.key,
-            parent=call.parent,
-            trace_id=call.trace,
+            facts.tool.schema_hash if facts else None,
+            facts.tool.effect if facts else None,
+            facts.tool.labels or None if facts else None,
+            call.key,
+            call.parent,
+            call.trace,
         )
-        notes: dict[str, Any] = {"reasons": decision.reasons}
-        if facts := judged.facts:
-            body.schema_hash, body.effect = facts.tool.schema_hash, facts.tool.effect
-            body.labels = facts.tool.labels or None
-            if facts.gathered:
-                notes["facts"] = facts.gathered
-        if extras:
-            notes["extras"] = Raw(extras.replace(b"\n", b" "))
-        payload = redactor.for_log(call.input), redactor.for_log(_encode(notes))
-        return Event("intent", timestamp(), _encode(body), call.id, session.id, *payload)
+        if extras or (facts and facts.gathered):
+            more = _Notes(decision.reasons, facts.gathered or None if facts else None, Raw(extras) if extras else None)
+            notes = redactor.for_log(_encode(more).replace(b"\n", b" "))
+        return Event("intent", timestamp(), _encode(body), call.id, session.id, redactor.for_log(call.input), notes)
+
+
+@lru_cache(maxsize=1024)
+def _reasons(reasons: tuple[Reason, ...], redactor: Redactor) -> tuple[Raw, bytes]:
+    """The reasons as an intent's body has them, and as its notes do: their text may quote the arguments."""
+    bare = [replace(reason, text="") for reason in reasons]
+    return Raw(_encode(bare)), redactor.for_log(_encode(_Notes(reasons)))

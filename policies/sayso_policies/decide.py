@@ -1,7 +1,7 @@
 """The decision on one call: pure, and the same at every door."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from msgspec.structs import replace
@@ -37,8 +37,9 @@ def decide(policy: Policy, call: Call, facts: Facts) -> Decision | Need:
     if plan.needs and (missing := plan.needs.difference(facts.gathered)):
         return Need(missing)
 
-    variables = {name: _GIVEN[name](call, tool, agent) for name in plan.variables if name in _GIVEN}
-    variables.update(facts.gathered)
+    variables = dict(facts.gathered)
+    for name in plan.given:
+        variables[name] = _GIVEN[name](call, tool, agent)
     reasons: list[Reason] = []
     for group in plan.groups:
         if group.screen is None or _evaluate(group.screen, plan, call, variables) is not False:
@@ -46,14 +47,19 @@ def decide(policy: Policy, call: Call, facts: Facts) -> Decision | Need:
                 outcome = _evaluate(rule.when, plan, call, variables) if rule.when else True
                 if outcome is True or (outcome is not False and rule.then != "allow"):
                     reasons.append(_reason(rule, outcome))
-    if len(reasons) > 1:
-        reasons.sort(key=lambda reason: reason.name)
-    if not any(reason.verdict == "allow" and not reason.watch for reason in reasons):
-        reasons.insert(0, _autonomy(agent.autonomy, tool.effect))
-    reasons += tool.holds
-    if facts.may_have_acted:
-        reasons.append(_REPEAT)
-    if agent.watch:
+    others = (*tool.holds, _REPEAT) if facts.may_have_acted else tool.holds
+    return _conclude(agent.autonomy, tool.effect, tuple(reasons), others, agent.watch)
+
+
+@lru_cache(maxsize=1024)  # Most calls end in one of a few ways.
+def _conclude(
+    autonomy: Autonomy, effect: Effect, rules: tuple[Reason, ...], others: tuple[Reason, ...], watch: bool
+) -> Decision:
+    reasons = [*sorted(rules, key=lambda reason: reason.name), *others]
+    if not any(reason.verdict == "allow" and not reason.watch for reason in rules):
+        verdict = AUTONOMY[autonomy][effect]
+        reasons.insert(0, Reason("autonomy", autonomy, verdict, f"This autonomy {_VERBS[verdict]} {_CALLS[effect]}."))
+    if watch:
         reasons = [reason if reason.verdict == "allow" else replace(reason, watch=True) for reason in reasons]
     return Decision.of(reasons)
 
@@ -76,9 +82,3 @@ def _reason(rule: Rule, outcome: bool | Failure) -> Reason:
     if isinstance(outcome, Failure):
         text = f"Its condition could not be evaluated ({outcome.text}), which counts as a match. {rule.reason}".strip()
     return Reason("rule", rule.name, rule.then, text, rule.watch)
-
-
-@cache
-def _autonomy(autonomy: Autonomy, effect: Effect) -> Reason:
-    verdict = AUTONOMY[autonomy][effect]
-    return Reason("autonomy", autonomy, verdict, f"This autonomy {_VERBS[verdict]} {_CALLS[effect]}.")

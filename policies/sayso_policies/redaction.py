@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from urllib.parse import quote
 
 import re2
@@ -46,11 +46,18 @@ _IS_SECRET_NAME = re.compile(rf"{_SECRET_NAME}$")
 _PLAIN_RUN = re.compile(r"[A-Za-z0-9_.-]+")
 
 
-def _bytewise(pattern: str) -> "re2._Regexp":
-    options = re2.Options()
-    options.encoding = re2.Options.Encoding.LATIN1
-    options.max_mem = 32 << 20
-    return re2.compile(pattern.encode(), options)
+_BYTEWISE = re2.Options()
+_BYTEWISE.encoding = re2.Options.Encoding.LATIN1
+_BYTEWISE.max_mem = 32 << 20
+
+
+def _finder(patterns: Iterable[str]) -> Callable[[bytes], object]:
+    """Whether any pattern occurs. A set is the cheapest way into RE2."""
+    finder = re2.Set.SearchSet(_BYTEWISE)
+    finder.Add("|".join(patterns).encode())
+    finder.Compile()
+    match: Callable[[bytes], object] = finder.Match
+    return match
 
 
 def maskable(secret: str) -> bool:
@@ -65,26 +72,26 @@ class Redactor:
         self._forms = sorted(forms, key=len, reverse=True)
         # JSON writers differ in what they escape, so the quick search is for a part that none of them does.
         needles = {re.escape(max(_PLAIN_RUN.findall(form), key=len, default="")) for form in forms}
-        self._hint = _bytewise("|".join([*_HINTS, *needles]))
-        self._needle = _bytewise("|".join(needles)) if needles else None
-        self._recognisable = _bytewise("|".join(_RECOGNISABLE))
+        self._hint = _finder([*_HINTS, *needles])
+        self._needle = _finder(needles) if needles else None
+        self._recognisable = re2.compile("|".join(_RECOGNISABLE).encode(), _BYTEWISE)
 
     def text(self, text: str) -> str:
         """Text fit for a log, a trace or a terminal."""
-        if not self._hint.search(text.encode(errors="surrogatepass")):
+        if not self._hint(text.encode(errors="surrogatepass")):
             return text
         data = self._configured(text).encode(errors="surrogatepass")
         return self._recognisable.sub(_hide, data).decode(errors="surrogatepass")  # type: ignore[no-any-return]
 
     def for_agent(self, data: bytes) -> bytes:
         """JSON text without the configured credentials, and otherwise byte for byte the same."""
-        if self._needle is None or not self._needle.search(data):
+        if self._needle is None or not self._needle(data):
             return data
         return self._rewrite(data, everything=False)
 
     def for_log(self, data: bytes) -> bytes:
         """JSON text without any credential. It is the same object when there was nothing to hide."""
-        return self._rewrite(data, everything=True) if self._hint.search(data) else data
+        return self._rewrite(data, everything=True) if self._hint(data) else data
 
     def _configured(self, text: str) -> str:
         for form in self._forms:
@@ -96,14 +103,14 @@ class Redactor:
         assert hint
 
         def string(token: bytes) -> bytes:
-            if not hint.search(token):
+            if not hint(token):
                 return token
             text = json.loads(token.decode(errors="replace"), strict=False)
             return token if (masked := mask(text)) == text else json.dumps(masked).encode()
 
         def member(found: re.Match[bytes]) -> bytes:
             key, colon, value = found.groups()
-            if not hint.search(found[0]):
+            if not hint(found[0]):
                 return found[0]
             if value is None:
                 return string(key)

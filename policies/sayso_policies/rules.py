@@ -63,8 +63,9 @@ class Plan:
         rules = policy.in_scope(agent, tool)
         self.schema = tool.schema
         self.shape = Shape.of(tool.schema)
-        self.variables = {str(path[0]) for rule in rules if rule.when for path in rule.when.reads}
-        self.needs = frozenset(self.variables & GATHERED.keys())
+        variables = {str(path[0]) for rule in rules if rule.when for path in rule.when.reads}
+        self.needs = frozenset(variables & GATHERED.keys())
+        self.given = sorted(variables - self.needs - {"args"})
         # Most calls match no tightening rule, so these are tried together first.
         screened = [rule for rule in rules if rule.when and rule.then != "allow"]
         self.groups = [Group(None, tuple(rule for rule in rules if not rule.when or rule.then == "allow"))]

@@ -5,13 +5,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import msgspec
-from aiohttp import web
 
 from sayso import __version__
 from sayso.broker import Broker
 from sayso.config.source import ConfigError
 from sayso_adapters.http.access import require_operator
-from sayso_adapters.http.listener import Rejected, json_response, read_json
+from sayso_adapters.http.messages import Rejected, Request, Response, json_response
 from sayso_adapters.mcp.upstream.servers import Servers
 from sayso_audit.store import StoreUnavailable
 
@@ -25,14 +24,14 @@ class _Acceptance(msgspec.Struct, forbid_unknown_fields=True):
 class Admin:
     def __init__(self, broker: Broker, servers: Servers) -> None:
         self._broker, self._servers = broker, servers
-        self._actions: Mapping[tuple[str, str], Callable[[web.BaseRequest], Awaitable[Any]]] = {
+        self._actions: Mapping[tuple[str, str], Callable[[Request], Awaitable[Any]]] = {
             ("GET", ""): self._status,
             ("GET", "status"): self._status,
             ("POST", "reload"): self._reload,
             ("POST", "tools/accept"): self._accept,
         }
 
-    async def __call__(self, request: web.BaseRequest, path: str) -> web.Response:
+    async def handle(self, request: Request, path: str) -> Response:
         require_operator(request, self._broker)
         if (action := self._actions.get((request.method, path))) is None:
             known = ", ".join(f"{method} /admin/{name}" for method, name in self._actions if name)
@@ -42,14 +41,14 @@ class Admin:
         except StoreUnavailable as error:
             raise Rejected(503, f"nothing was changed: {error}") from None
 
-    async def healthy(self, request: web.BaseRequest, path: str) -> web.Response:
+    async def healthy(self, request: Request, path: str) -> Response:
         return json_response({"ok": True})
 
-    async def ready(self, request: web.BaseRequest, path: str) -> web.Response:
+    async def ready(self, request: Request, path: str) -> Response:
         ready = await self._broker.journal.store.writable()
         return json_response({"ok": ready}, 200 if ready else 503)
 
-    async def _status(self, request: web.BaseRequest) -> dict[str, Any]:
+    async def _status(self, request: Request) -> dict[str, Any]:
         broker = self._broker
         servers = [
             {
@@ -74,16 +73,16 @@ class Admin:
             "servers": servers,
         }
 
-    async def _reload(self, request: web.BaseRequest) -> dict[str, Any]:
+    async def _reload(self, request: Request) -> dict[str, Any]:
         try:
             warnings = await self._broker.reload(_OPERATOR)
         except ConfigError as error:
             raise Rejected(422, f"{error}\nreload failed; the last good config stays in force") from None
         return {"policy_hash": self._broker.config.policy.hash, "warnings": [str(problem) for problem in warnings]}
 
-    async def _accept(self, request: web.BaseRequest) -> dict[str, Any]:
+    async def _accept(self, request: Request) -> dict[str, Any]:
         try:
-            seen = msgspec.json.decode(await read_json(request, 1 << 20), type=_Acceptance).tools
+            seen = msgspec.json.decode(await request.read_json(1 << 20), type=_Acceptance).tools
             await self._broker.accept(seen, _OPERATOR)
         except msgspec.DecodeError as error:
             raise Rejected(400, str(error)) from None

@@ -3,26 +3,24 @@
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-from aiohttp import web
-
 from sayso.broker import Broker
 from sayso.config.settings import is_loopback
-from sayso_adapters.http.listener import Rejected
+from sayso_adapters.http.messages import Rejected, Request
 
-_CHALLENGE = {"WWW-Authenticate": 'Bearer realm="sayso"'}
-_FORWARDED = ("Forwarded", "X-Forwarded-For", "X-Real-IP")
+_is_local = lru_cache(maxsize=256)(is_loopback)
+_CHALLENGE = {"www-authenticate": 'Bearer realm="sayso"'}
+_FORWARDED = ("forwarded", "x-forwarded-for", "x-real-ip")
 
 
-def screen(request: web.BaseRequest, broker: Broker) -> None:
+def screen(request: Request, broker: Broker) -> None:
     """Refuse what a web page could send: another site's origin, or another site's name pointed at this address."""
-    settings, host = broker.config.settings, request.headers.get("Host", "")
+    settings, host = broker.config.settings, request.headers.get("host", "")
     name, loopback = _host_name(host)
     if not loopback:
-        local = request.transport.get_extra_info("sockname") if request.transport else None
-        own = {local[0] if local else None, *(_host_name(other)[0] for other in (settings.listen, *settings.hosts))}
+        own = {request.channel.local, *(_host_name(other)[0] for other in (settings.listen, *settings.hosts))}
         if name is None or name in ("0.0.0.0", "::") or name not in own:
             raise Rejected(403, 'this Host is not allowed; to serve under that name, add it to "hosts"')
-    if (origin := request.headers.get("Origin")) is not None:
+    if (origin := request.headers.get("origin")) is not None:
         scheme, _, authority = origin.lower().partition("://")
         # Any name of loopback is this server, if the port is.
         same = authority == host.lower() or (loopback and _host_name(authority)[1] and _port(authority) == _port(host))
@@ -30,11 +28,11 @@ def screen(request: web.BaseRequest, broker: Broker) -> None:
             raise Rejected(403, "this Origin is not allowed")
 
 
-def agent_of(request: web.BaseRequest, broker: Broker) -> str:
+def agent_of(request: Request, broker: Broker) -> str:
     key, anonymous = _key(request), broker.config.settings.anonymous
     if key is None:
         # A reverse proxy on this machine makes everyone look local, but it says that it forwards.
-        if anonymous and is_loopback(request.remote or "") and not any(name in request.headers for name in _FORWARDED):
+        if anonymous and _is_local(request.channel.remote) and not any(name in request.headers for name in _FORWARDED):
             return anonymous
         raise Rejected(401, "a key is needed, as a bearer token or in X-Sayso-Key", _CHALLENGE)
     if (agent := broker.keys.agent(key)) is None:
@@ -42,7 +40,7 @@ def agent_of(request: web.BaseRequest, broker: Broker) -> str:
     return agent
 
 
-def require_operator(request: web.BaseRequest, broker: Broker) -> None:
+def require_operator(request: Request, broker: Broker) -> None:
     key = _key(request) or ""
     if broker.keys.agent(key):
         raise Rejected(403, "an agent's key cannot act as the operator's")
@@ -50,10 +48,10 @@ def require_operator(request: web.BaseRequest, broker: Broker) -> None:
         raise Rejected(401, "the operator's key is needed", _CHALLENGE)
 
 
-def _key(request: web.BaseRequest) -> str | None:
-    if (key := request.headers.get("X-Sayso-Key")) is not None:
+def _key(request: Request) -> str | None:
+    if (key := request.headers.get("x-sayso-key")) is not None:
         return key
-    if (authorization := request.headers.get("Authorization")) is None:
+    if (authorization := request.headers.get("authorization")) is None:
         return None
     scheme, _, token = authorization.partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""

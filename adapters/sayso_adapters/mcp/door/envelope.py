@@ -63,7 +63,7 @@ def check_modern(message: Message, meta: Members, headers: Mapping[str, str]) ->
     key = protocol.NAMED_BY.get(message.method or "")
     name = wire.value((message.params or {}).get(key), str) if key else None
     for header, value in (("MCP-Protocol-Version", version), ("Mcp-Method", message.method), ("Mcp-Name", name)):
-        if value is not None and not protocol.header_says(headers.get(header), value):
+        if value is not None and not protocol.header_says(headers.get(header.lower()), value):
             raise RpcError(HEADER_MISMATCH, f"the {header} header does not match the body", status=400)
     if version not in protocol.MODERN:
         data = {"supported": protocol.MODERN, "requested": version}
@@ -71,7 +71,7 @@ def check_modern(message: Message, meta: Members, headers: Mapping[str, str]) ->
 
 
 def session_of(client: Client, meta: Members) -> str | None:
-    session = client.headers.get("X-Sayso-Session")
+    session = client.headers.get("x-sayso-session")
     if not session and protocol.SESSION in meta and (session := wire.value(meta[protocol.SESSION], str)) is None:
         raise RpcError(INVALID_PARAMS, f"{protocol.SESSION} must be a string", status=400)
     if not session and meta:
@@ -82,7 +82,7 @@ def session_of(client: Client, meta: Members) -> str | None:
 
 
 def subject_of(client: Client, meta: Members) -> dict[str, Any]:
-    header = client.headers.get("X-Sayso-Subject")
+    header = client.headers.get("x-sayso-subject")
     text = bytes(meta.get(protocol.SUBJECT, b"")) if header is None else header.encode(errors="surrogateescape")
     if header is None and not text:
         return {}

@@ -57,7 +57,7 @@ class Door:
         if self._tracer is None:
             return await method(client, exchange)
         tool = (wire.value(exchange.params.get("name"), str) or "")[:200] if name == "tools/call" else None
-        title, attributes = spans.describe(name, tool, client.headers.get("MCP-Protocol-Version", protocol.UNSTATED))
+        title, attributes = spans.describe(name, tool, client.headers.get("mcp-protocol-version", protocol.UNSTATED))
         attributes |= {"jsonrpc.request.id": bytes(message.id)[:200].decode(errors="replace").strip('"')}
         attributes |= {"network.transport": "tcp", "network.protocol.name": "http"}
         attributes |= {"mcp.session.id": client.connection} if client.connection else {}

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sayso.broker import Broker
 from sayso.config.settings import ServerSettings
@@ -19,9 +19,11 @@ from sayso_adapters.mcp.upstream.greeting import START_SECONDS
 from sayso_adapters.mcp.upstream.link import Cancelled, Link
 from sayso_adapters.mcp.upstream.server import Server
 from sayso_adapters.mcp.upstream.stdio import Stdio
-from sayso_adapters.mcp.upstream.streamable import Streamable, connection_pool
 from sayso_adapters.mcp.upstream.transport import Expired, Lost, NotSent, Transport
 from sayso_policies.values import Call
+
+if TYPE_CHECKING:
+    from aiohttp import ClientSession
 
 _RESET = 'Note from Sayso: the server "{}" was restarted before this call, and has lost what it kept from earlier ones.'
 
@@ -34,7 +36,8 @@ class Servers:
         self._broker, self._tracer = broker, tracer
         self._only = None if only is None else set(only)
         self._retiring: list[Server] = []
-        self._children, self._pool = Children(), connection_pool()
+        self._children = Children()
+        self._pool: ClientSession | None = None
         self._closed = False
         broker.listeners.append(self._follow_config)
         broker.sessions.on_end.append(self._session_left_memory)
@@ -78,7 +81,8 @@ class Servers:
         self._closed = True
         servers, self.running = [*self.running.values(), *self._retiring], {}
         await asyncio.gather(*(server.close() for server in servers))
-        await self._pool.close()
+        if self._pool:
+            await self._pool.close()
         self._children.close()
 
     async def _invoke(self, name: str, call: Call, exchange: Exchange) -> Result:
@@ -144,11 +148,12 @@ class Servers:
     def _transport(self, settings: ServerSettings) -> Transport:
         config = self._broker.config
         limit = config.settings.bounds.message_size
-        return (
-            Streamable(settings, self._pool, limit)
-            if settings.url
-            else Stdio(settings, config.path, self._children, limit)
-        )
+        if not settings.url:
+            return Stdio(settings, config.path, self._children, limit)
+        from sayso_adapters.mcp.upstream.streamable import Streamable, connection_pool
+
+        self._pool = self._pool or connection_pool()
+        return Streamable(settings, self._pool, limit)
 
     def _session_left_memory(self, key: SessionKey) -> None:
         for server in self.running.values():
