@@ -47,7 +47,7 @@ async def serve(config: Config, opened: Callable[[Broker], None], ready: Callabl
     async with AsyncExitStack() as stack:
         stack.enter_context(state.owned(patience=1.0))
         sock = stack.enter_context(bind(*config.settings.address))
-        broker = await stack.enter_async_context(_broker(config, state.log))
+        broker = await stack.enter_async_context(_broker(config, state))
         opened(broker)
         tracer = _tracer(broker, stack)
         servers = Servers(broker, tracer)
@@ -84,10 +84,10 @@ async def serve(config: Config, opened: Callable[[Broker], None], ready: Callabl
             await broker.journal.stop()
 
 
-async def look(config: Config, names: Collection[str], log_file: Path | None) -> Pins:
-    """Start these servers just to read their tools. With no `log_file`, nothing is kept of it."""
+async def look(config: Config, names: Collection[str], state: StateDir | None) -> Pins:
+    """Start these servers just to read their tools. With no `state`, nothing is kept of it."""
     with TemporaryDirectory() as scratch:
-        async with _broker(config, log_file or Path(scratch, "audit.db")) as broker:
+        async with _broker(config, state or StateDir(Path(scratch))) as broker:
             servers = Servers(broker, only=names)
             try:
                 await servers.first_look(names, _LOOK_SECONDS)
@@ -101,15 +101,15 @@ async def look(config: Config, names: Collection[str], log_file: Path | None) ->
 
 async def accept(config: Config, tools: Mapping[str, str]) -> None:
     """Accept changed definitions while no broker runs. The caller owns the state folder."""
-    async with _broker(config, StateDir(config.state_dir).log) as broker:
+    async with _broker(config, StateDir(config.state_dir)) as broker:
         await broker.accept(tools, "operator")
 
 
 @asynccontextmanager
-async def _broker(config: Config, log_file: Path) -> AsyncIterator[Broker]:
-    store = SqliteStore(log_file)
+async def _broker(config: Config, state: StateDir) -> AsyncIterator[Broker]:
+    store = SqliteStore(state.log)
     try:
-        yield await Broker.open(config, store)
+        yield await Broker.open(config, state, store)
     finally:
         await store.close()
 

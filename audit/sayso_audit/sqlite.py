@@ -15,6 +15,7 @@ from sayso_audit.store import Claim, Committed, Conflict, Event, Keep, Put, Stor
 from sayso_audit.writer import Entry, Outcome, Writer
 
 DEADLINE_SECONDS = 5.0
+_LARGE_GROUP = 64
 _STALLED = "the log's disk does not answer"
 
 _Waiter = asyncio.Future[Committed | Conflict]
@@ -45,7 +46,7 @@ class SqliteStore:
             waiter.set_exception(StoreUnavailable(self._refusal))
             return waiter
         if not self._queued and not self._writing:
-            self._loop.call_soon(self._send)
+            self._loop.call_soon(self._gather, 1)
         self._queued.append((Entry(events, claims, owed), waiter))
         return waiter
 
@@ -83,8 +84,16 @@ class SqliteStore:
         self._groups.put(None)
         await asyncio.to_thread(self._thread.join, DEADLINE_SECONDS)
 
-    def _send(self) -> None:
-        if self._queued and not self._writing:
+    def _gather(self, size: int = 0, still: int = 0) -> None:
+        """Write the queue once it has stopped growing for two turns of the loop.
+
+        Starting sooner makes smaller groups, and has the two threads fight for the interpreter while the loop is busy.
+        """
+        if self._writing or not self._queued:
+            return
+        if still < 2 and len(self._queued) < _LARGE_GROUP:
+            self._loop.call_soon(self._gather, len(self._queued), still + 1 if size == len(self._queued) else 0)
+        else:
             self._writing, self._queued = self._queued, []
             self._deadline = self._loop.call_later(DEADLINE_SECONDS, self._stall)
             self._groups.put([entry for entry, _ in self._writing])
@@ -119,7 +128,7 @@ class SqliteStore:
                 late.set_result(isinstance(outcome, Committed))
             if entry.claims and isinstance(outcome, Committed):
                 self._wake(entry.claims)
-        self._send()
+        self._gather()
 
     def _wake(self, claims: Sequence[Claim]) -> None:
         for key in {claim.key for claim in claims if not isinstance(claim, Keep)}:

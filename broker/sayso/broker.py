@@ -15,7 +15,7 @@ from sayso.journal import Journal
 from sayso.keys import Keys
 from sayso.pins import Definition, Pins, ServerPins
 from sayso.sessions import Sessions
-from sayso.state import StateError
+from sayso.state import StateDir, StateError
 from sayso_audit.store import Keep, Store, StoreUnavailable
 from sayso_policies.redaction import Redactor
 
@@ -31,10 +31,10 @@ class TooManyTools(Exception):
 class Broker:
     """`listeners` are called whenever the config or the catalog has been replaced."""
 
-    def __init__(self, config: Config, store: Store, pins: Pins, unsure: Mapping[str, str]) -> None:
-        self.config, self.pins = config, pins
+    def __init__(self, config: Config, state: StateDir, store: Store, pins: Pins, unsure: Mapping[str, str]) -> None:
+        self.config, self.state, self.pins = config, state, pins
         self.catalog = Catalog(config, pins)
-        self.keys = Keys(config)
+        self.keys = Keys(config, state)
         self.redactor = Redactor(config.secrets | self.keys.secrets)
         self.journal = Journal(store, lambda: self.redactor)
         self.sessions = Sessions(store, lambda: self.config.settings.bounds, lambda: self.redactor)
@@ -45,9 +45,9 @@ class Broker:
         self._started = False
 
     @classmethod
-    async def open(cls, config: Config, store: Store) -> "Broker":
+    async def open(cls, config: Config, state: StateDir, store: Store) -> "Broker":
         pins, unsure = await store.read(lambda reader: (pinning.read_pins(reader), reader.state(repeats.PREFIX)))
-        return cls(config, store, pins, unsure)
+        return cls(config, state, store, pins, unsure)
 
     async def start(self) -> None:
         """Put the policy in force, or raise `ConfigError` if it does not fit the tools known so far."""
@@ -112,7 +112,7 @@ class Broker:
                 problems.append(new.sources[0].problem((key,), f'a change to "{key}" takes a restart'))
         catalog = Catalog(new, self.pins)
         refuse_errors([*problems, *catalog.problems])
-        return new, catalog, Keys(new)
+        return new, catalog, Keys(new, self.state)
 
     async def _failed(self, problems: Sequence[Problem], by: str) -> None:
         if list(problems) != list(self.reload_problems) or by != "save":

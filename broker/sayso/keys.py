@@ -7,8 +7,7 @@ from sayso.state import StateDir
 
 
 class Keys:
-    def __init__(self, config: Config) -> None:
-        state = StateDir(config.state_dir)
+    def __init__(self, config: Config, state: StateDir) -> None:
         self.agents = {name: agent.key or state.key(f"agent-{name}") for name, agent in config.agents.items()}
         self.operator = config.settings.operator_key or state.key("operator")
         self.signing = state.key("signing")

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Mapping
-from hashlib import blake2b
+from hashlib import sha256
 
 import msgspec
 
@@ -16,7 +16,7 @@ WINDOW_SECONDS = 15 * 60
 
 class Repeats:
     def __init__(self, secret: str, stored: Mapping[str, str]) -> None:
-        self._keyed = blake2b(key=secret.encode()[:64], digest_size=16)
+        self._keyed = sha256(secret.encode())
         self._until = {key: float(until) for key, until in stored.items()}
 
     def key(self, call: Call) -> str:
@@ -28,7 +28,7 @@ class Repeats:
             text = json.dumps(identity, sort_keys=True).encode()
         digest = self._keyed.copy()
         digest.update(text)
-        return digest.hexdigest()
+        return digest.hexdigest()[:32]  # Cut short, it cannot be extended without the secret.
 
     def may_have_acted(self, key: str | None) -> bool:
         return key in self._until and self._until[key] > time.time()

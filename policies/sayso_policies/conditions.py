@@ -7,6 +7,7 @@ from typing import Any
 
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_optional, ext_strings
+from google.protobuf.message import DecodeError
 from msgspec import Struct
 
 from sayso_policies.syntax import Has, Node, Path, Ref, spell, tree_of, walk
@@ -90,7 +91,10 @@ class Compiler:
             raise BadCondition(_explain(str(error))) from None
         if program.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
             raise BadCondition(f"it must be true or false, but is of type {program.return_type().name().lower()}")
-        return Condition(source, program)
+        try:
+            return Condition(source, program)
+        except DecodeError:
+            raise BadCondition("it is nested too deeply") from None
 
     def any_of(self, conditions: Sequence[Condition]) -> Condition:
         """One condition that is false only when all of these are."""
@@ -111,7 +115,8 @@ def _explain(error: str) -> str:
     found = _COMPILE_ERROR.search(error)
     message = found[1] if found else _STATUS.sub("", error.splitlines()[0])
     if name := _UNDECLARED.fullmatch(message):
-        return f'"{name[1]}" is not a variable or function{suggest_or_list(name[1], _VARIABLES)}'
+        hint = suggest(name[1].partition(".")[0], ("args", "subject"))
+        return f'"{name[1]}" is not a variable or function{hint or suggest_or_list(name[1], _VARIABLES)}'
     if overload := _OVERLOAD.fullmatch(message):
         return f'"{overload[1]}" does not apply to {overload[2]}'
     return message

@@ -22,7 +22,7 @@ _RECOGNISABLE = (
     r"(?:AKIA|ASIA)[0-9A-Z]{16}",
     r"gh[pousr]_[A-Za-z0-9]{30,}|github_pat_[A-Za-z0-9_]{30,}|glpat-[A-Za-z0-9_-]{20,}",
     r"xox[abeprs]-[A-Za-z0-9-]{10,}|hooks\.slack\.com/services/[A-Za-z0-9/]{20,}",
-    r"\bsk-[A-Za-z0-9_-]{20,}|[sr]k_(?:live|test)_[A-Za-z0-9]{16,}|whsec_[A-Za-z0-9]{24,}",
+    r"(?:^|[^A-Za-z0-9]|\\[bfnrt]|\\u....)(sk-[A-Za-z0-9_-]{20,})|[sr]k_(?:live|test)_[A-Za-z0-9]{16,}|whsec_[A-Za-z0-9]{24,}",
     r"AIza[A-Za-z0-9_-]{35}|ya29\.[A-Za-z0-9_-]{20,}",
     r"(?:npm|hf)_[A-Za-z0-9]{30,}|pypi-[A-Za-z0-9_-]{50,}|sayso_[A-Za-z0-9_-]{32,}",
     r"[0-9]{8,10}:AA[A-Za-z0-9_-]{33}",
@@ -34,7 +34,7 @@ _RECOGNISABLE = (
 # The same, as they look inside JSON text, where slashes and signs may be escaped and a name may be a key.
 _HINTS = (
     "-----BEGIN ",
-    *(pattern.replace(r"\b", "") for pattern in _RECOGNISABLE[1:-2]),
+    *_RECOGNISABLE[1:-2],
     r"hooks\.slack\.com",
     r""":\\?/\\?/[^\s:/@"]*:[^\s/@"]+@""",
     r"""(?i:pass(?:word|wd|phrase)|secret|(?:api|access|secret|private)[_-]?key|token|authorization|cookie)"""

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from cel.expr import checked_pb2
-from google.protobuf import any_pb2
 from msgspec import Struct
+
+from sayso_policies.cel_proto import root_of
 
 # A variable, then the keys below it. None stands for any element of a list.
 Path = tuple[str | None, ...]
@@ -41,7 +41,7 @@ _MAPS = {("args",), ("subject",), ("agent.attrs",), ("request.headers",)}
 
 def tree_of(serialized: bytes) -> Node:
     """The tree of a compiled CEL expression."""
-    return _node(checked_pb2.CheckedExpr.FromString(any_pb2.Any.FromString(serialized).value).expr, {})
+    return _node(root_of(serialized), {})
 
 
 def walk(node: Node) -> Iterator[Node]:
@@ -56,27 +56,27 @@ def spell(path: Path) -> str:
 
 
 def _node(expr: Any, scope: Mapping[str, Node]) -> Node:
-    match expr.WhichOneof("expr_kind"):
-        case "const_expr":
-            field = expr.const_expr.WhichOneof("constant_kind")
-            return Const(None if field == "null_value" else getattr(expr.const_expr, field))
-        case "ident_expr":
-            return scope.get(expr.ident_expr.name, Ref((expr.ident_expr.name,)))
-        case "select_expr":
-            owner = _node(expr.select_expr.operand, scope)
+    match expr.WhichOneof("kind"):
+        case "constant":
+            field = expr.constant.WhichOneof("kind")
+            return Const(None if field == "null" else getattr(expr.constant, field))
+        case "ident":
+            return scope.get(expr.ident.name, Ref((expr.ident.name,)))
+        case "select":
+            owner = _node(expr.select.operand, scope)
             if not isinstance(owner, Ref):
                 return Op("other", (owner,))
-            path = (*owner.path, expr.select_expr.field)
-            return Has(path) if expr.select_expr.test_only else Ref(path, owner.optional)
-        case "call_expr":
-            call = expr.call_expr
+            path = (*owner.path, expr.select.field)
+            return Has(path) if expr.select.test_only else Ref(path, owner.optional)
+        case "call":
+            call = expr.call
             operands = [call.target, *call.args] if call.HasField("target") else call.args
             return _call(call.function, tuple(_node(operand, scope) for operand in operands))
-        case "list_expr":
-            return Op("list", tuple(_node(element, scope) for element in expr.list_expr.elements))
-        case "comprehension_expr":
-            return _loop(expr.comprehension_expr, scope)
-    parts = [part for entry in expr.struct_expr.entries for part in (entry.map_key, entry.value)]
+        case "list":
+            return Op("list", tuple(_node(element, scope) for element in expr.list.elements))
+        case "loop":
+            return _loop(expr.loop, scope)
+    parts = [part for entry in expr.struct.entries for part in (entry.map_key, entry.value)]
     return Op("other", tuple(_node(part, scope) for part in parts))
 
 

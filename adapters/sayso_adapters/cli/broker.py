@@ -109,9 +109,11 @@ def show_key(agent: str | None, operator: bool, given: str | None) -> None:
     """Print an agent's key. With one agent, its name may be left out."""
     from sayso.config.load import load
     from sayso.keys import Keys
+    from sayso.state import StateDir
     from sayso_policies.conditions import suggest_or_list
 
-    known = Keys(load(config_path(given)))
+    config = load(config_path(given))
+    known = Keys(config, StateDir(config.state_dir))
     if operator:
         click.echo(known.operator)
     elif agent is None and len(known.agents) > 1:

@@ -31,13 +31,13 @@ def with_unseen(config: Config, pins: Pins, names: Collection[str], *, keep: boo
     from sayso_adapters import wiring
 
     Messages().mask = Redactor(config.secrets).text
-    state, log = StateDir(config.state_dir), None
+    state, owned = StateDir(config.state_dir), None
     with ExitStack() as stack:
         if keep:
             with suppress(Busy):
                 stack.enter_context(state.owned())
-                log = state.log
-        return {**pins, **uvloop.run(wiring.look(config, unseen, log))}
+                owned = state
+        return {**pins, **uvloop.run(wiring.look(config, unseen, owned))}
 
 
 def all_pins(config: Config) -> Pins:

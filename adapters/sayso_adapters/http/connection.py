@@ -85,7 +85,9 @@ class Connection(asyncio.Protocol):
         parser, url, headers = self._parser, self._url, self._headers
         self._url, self._headers, self._unparsed = b"", {}, 0
         if parser.should_upgrade():
-            lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items() if "connection" not in name)
+            headers["connection"] = "keep-alive" if parser.should_keep_alive() else "close"
+            headers.pop("proxy-connection", None)
+            lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
             head = b"%b %b HTTP/1.1\r\n%b\r\n" % (parser.get_method(), url, lines.encode(errors="surrogateescape"))
             self._upgrade_head = b"" if head.startswith(b"CONNECT") else head
             return

@@ -17,6 +17,7 @@ encode = msgspec.json.Encoder().encode
 
 _SURROGATE = re.compile(rb"\\\\|\\(u[dD][89a-fA-F][0-9a-fA-F]{2})")
 _STAND_IN = b"\xff"  # Never part of UTF-8, and not checked inside a Raw.
+_OPENERS = (b"[", b"{")
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _ALL_ELSE = bytes(set(range(256)) - set(b'[]{}"'))
 
@@ -108,8 +109,11 @@ def one_line(data: bytes) -> bytes:
 
 def deeper_than(data: bytes, limit: int) -> bool:
     """Whether valid JSON nests more than `limit` levels."""
-    if len(data) < 2 * limit or (b"[" not in data and data.count(b"{") <= limit):
-        return False
+    if (
+        len(data) < 2 * limit
+        or 2 * len(data) - sum(len(data.replace(mark, b"", limit + 1)) for mark in _OPENERS) <= limit
+    ):
+        return False  # It has too few brackets. `replace` counts them far faster than `count`, and can stop early.
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_BRACKETS, _ALL_ELSE)
     brackets = b"".join(marks.split(b'"')[::2])
     for _ in range(limit):

@@ -102,10 +102,10 @@ class Link:
             id = wire.value(message.id, int)
             pending = self._pending.get(id) if id is not None and during in (None, id) else None
             if pending and not pending.answer.done():
-                if message.result is None and message.error is None:
-                    pending.answer.set_exception(Lost("its answer had neither a result nor an error"))
-                else:
+                if message.result is not None or message.error is not None:
                     pending.answer.set_result(message)
+                elif message.jsonrpc:
+                    pending.answer.set_exception(Lost("its answer had neither a result nor an error"))
         elif message.id:
             self._asked(message)
         elif message.method == "notifications/progress":

@@ -42,6 +42,8 @@ class Stdio(asyncio.SubprocessProtocol):
 
     def send(self, data: bytes, id: int | None, headers: Mapping[str, str]) -> None:
         if self._stdin.is_closing():
+            if id == 1:  # It died as it started. The greeting waits to hear why.
+                return
             raise NotSent("it has exited", self._last_words())
         if self._stdin.get_write_buffer_size() > 2 * self._limit:
             raise NotSent("it has stopped reading its input")

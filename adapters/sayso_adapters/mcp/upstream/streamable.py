@@ -138,11 +138,13 @@ class Streamable:
         if response.headers.get("Content-Type", "").lower().startswith("text/event-stream"):
             await self._follow(response, id)
         else:
-            self._receiver.received(await self._body(response), id)
+            body = await self._body(response)
+            # Many servers say 400, not 404, of a session that they do not know.
+            if status == 400 and self.stateful and isinstance(body, bytes) and b"session" in body[:500].lower():
+                raise Expired("it has ended the session")
+            self._receiver.received(body, id)
         if not self._receiver.awaits(id):
             return
-        if status == 400 and self.stateful:  # What many servers say of a session that they do not know.
-            raise Expired("it answered HTTP 400")
         hint = {401: "; check its headers", 403: "; check its headers", 404: "; check its url"}.get(status, "")
         text = f"it answered HTTP {status}{hint}" if status >= 300 else "it answered without a JSON-RPC response"
         raise NotSent(text) if 300 <= status < 500 and status not in (302, 303, 408, 499) else Lost(text)

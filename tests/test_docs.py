@@ -1,0 +1,68 @@
+"""The reference pages are checked against the code."""
+
+import re
+import shlex
+
+import click
+import pytest
+
+from sayso.config import settings
+from sayso.config.load import load
+from sayso_adapters.cli.root import sayso
+from sayso_adapters.mcp.upstream.children import INHERITED
+from sayso_policies.conditions import GATHERED, GIVEN
+from tests.harness import ROOT
+
+PAGES = {page.name: page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+TEXT = {name: page.read_text() for name, page in PAGES.items()}
+
+
+def commands(group, path="sayso"):
+    for name, command in group.commands.items():
+        yield from (
+            commands(command, f"{path} {name}") if isinstance(command, click.Group) else [(f"{path} {name}", command)]
+        )
+
+
+def missing(names, *pages):
+    return [name for name in names if not any(re.search(rf"`\[*{re.escape(name)}\b", TEXT[page]) for page in pages)]
+
+
+def test_every_command_and_option_is_documented():
+    found = dict(commands(sayso))
+    options = {
+        (param.secondary_opts or param.opts)[-1]
+        for command in found.values()
+        for param in command.params
+        if isinstance(param, click.Option)
+    }
+    assert missing([*found, *options], "commands.md") == []
+    assert [
+        name for name, command in found.items() if not any("--config" in param.opts for param in command.params)
+    ] == []
+
+
+def test_every_key_and_variable_is_documented():
+    tables = [
+        value for value in vars(settings).values() if isinstance(value, type) and issubclass(value, settings.Table)
+    ]
+    assert (
+        missing({key for table in tables for key in table.model_fields}, "config.md", "policy.md", "tracing.md") == []
+    )
+    assert missing(GIVEN | GATHERED, "policy.md") == missing(INHERITED, "gateway.md") == []
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_examples_load_and_links_lead_somewhere(name, tmp_path):
+    (tmp_path / "c.toml").write_text("".join(re.findall(r"```toml\n(.*?)```", TEXT[name], re.DOTALL)))
+    assert load(tmp_path / "c.toml").warnings == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", TEXT[name]):
+        path = PAGES[name].parent / target if target else PAGES[name]
+        assert path.exists(), target
+        assert not anchor or re.search(rf"^#+ {anchor.replace('-', '.')}$", path.read_text(), re.I | re.M), anchor
+
+
+def test_the_commands_on_the_log_page_run(project):
+    project.serve().client().call("s_echo")
+    lines = re.findall(r"^sayso (audit .*)", TEXT["log.md"], re.MULTILINE)
+    assert [len(project.cli(*shlex.split(line)).stdout.splitlines()) > 1 for line in lines] == [True] * 4
