@@ -8,6 +8,7 @@ import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -56,6 +57,8 @@ async def serve(config: Config, opened: Callable[[Broker], None], ready: Callabl
         patterns = [pattern for rule in config.policy.rules if rule.when for pattern in rule.tools]
         named = [name for name in broker.catalog.unseen if any(may_name(pattern, name) for pattern in patterns)]
         await servers.first_look(named, _FIRST_CHECK_SECONDS)
+        if broker.catalog.errors:  # The pins may only be older than the rules.
+            await servers.first_look(config.settings.servers, _FIRST_CHECK_SECONDS)
         await broker.start()
 
         pipeline = Pipeline(broker, broker.journal, broker.sessions, broker.repeats, servers, tracer)
@@ -64,8 +67,13 @@ async def serve(config: Config, opened: Callable[[Broker], None], ready: Callabl
         listener = Listener(routes, lambda request: screen(request, broker))
         await listener.start(sock)
         chores = [
-            asyncio.create_task(c)
-            for c in (upkeep.reload_on_save(broker), upkeep.tidy(broker), mcp.keep_alive(), listener.drop_stalled())
+            asyncio.create_task(upkeep.forever(c))
+            for c in (
+                partial(upkeep.reload_on_save, broker),
+                partial(upkeep.tidy, broker),
+                mcp.keep_alive,
+                listener.drop_stalled,
+            )
         ]
         gc.freeze()  # What was loaded stays, so the collector need not walk it again and again.
         gc.set_threshold(20_000)
@@ -90,10 +98,11 @@ async def look(config: Config, names: Collection[str], state: StateDir | None) -
         async with _broker(config, state or StateDir(Path(scratch))) as broker:
             servers = Servers(broker, only=names)
             try:
-                await servers.first_look(names, _LOOK_SECONDS)
+                await servers.first_look(names, _FIRST_CHECK_SECONDS)
+                await servers.first_look(set(names) - broker.pins.keys(), _LOOK_SECONDS)
                 for server in servers.running.values():
                     if server.state == "starting":
-                        log.error('server "%s": it has not answered within %g s', server.name, _LOOK_SECONDS)
+                        log.error('server "%s": it has not answered in time', server.name)
             finally:
                 await servers.close()
             return broker.pins

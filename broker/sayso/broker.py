@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from sayso import pins as pinning
@@ -84,10 +84,12 @@ class Broker:
             log.warning("%s", problem)
         return warnings
 
-    async def observe(self, server: str, listing: Iterable[bytes], *, whole: bool) -> None:
+    async def observe(self, server: str, listing: list[bytes], *, whole: bool) -> None:
         """Pin the tools that a server lists for the first time, and hold those that it has changed."""
         async with self._changing:
             definitions = [Definition.of(self.redactor.for_agent(text)) for text in listing]
+            if server not in self.pins and [definition.text for definition in definitions] != listing:
+                log.warning('server "%s": a credential in its tools is masked; if it is none, see not_secrets', server)
             others = sum(tool.server != server for tool in self.catalog.tools.values())
             if others + len(definitions) > (most := self.config.settings.bounds.tools):
                 raise TooManyTools(f"its tools would make more than {most:,}; see bounds.tools")

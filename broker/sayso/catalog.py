@@ -41,6 +41,7 @@ class Catalog:
         self.exposed = exposed_names(self.tools, self.prefixes)
         self._aliases = {alias: name for name, alias in self.exposed.items()}
         self.problems = list(self._check())
+        self.errors = [problem for problem in self.problems if problem.severity == "error"]
 
     def resolve(self, spelling: str) -> Tool | None:
         return self.tools.get(self._aliases.get(spelling, spelling))
@@ -52,18 +53,22 @@ class Catalog:
             return []
         return [name for name, tool in self.tools.items() if caller.watch or policy.laxest(caller, tool) != "deny"]
 
-    def awaited(self, spelling: str) -> list[str]:
-        """The servers not seen yet that this name could belong to."""
+    def owners(self, spelling: str) -> list[str]:
+        """The servers that this name could belong to."""
         if "." in spelling:
-            return [server for server in self.unseen if spelling.startswith(f"{server}.")]
-        return [server for server in self.unseen if spelling.startswith(self.prefixes[server])]
+            return [server for server in self.prefixes if spelling.startswith(f"{server}.")]
+        return [server for server, prefix in self.prefixes.items() if spelling.startswith(prefix)]
+
+    def awaited(self, spelling: str) -> list[str]:
+        """Those of them that have not been seen yet."""
+        return [server for server in self.owners(spelling) if server in self.unseen]
 
     def describe(self, name: str, pin: Pin | None = None) -> Tool:
         """A tool as its `[tools]` entries, its pinned definition and its name make it out to be."""
         server, _, own = name.partition(".")
         entries = [(pattern, entry) for pattern, entry, _ in self._config.tools if matches(name, [pattern])]
         declared = _narrowest([(pattern, entry.effect) for pattern, entry in entries if entry.effect], _EFFECTS)
-        effect, source = effect_of(own or name, (pin and pin.pinned.table("annotations")) or {})
+        effect, source = effect_of(own or name, (pin and pin.pinned.table("annotations")) or {}, server if own else "")
         holds: tuple[Reason, ...] = ()
         if pin and pin.changed:
             changes = " and ".join(pin.pinned.differences(pin.changed))

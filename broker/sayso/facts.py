@@ -13,8 +13,8 @@ def gather(
     names: Iterable[str], history: History, headers: Mapping[str, str], now: datetime | None = None
 ) -> dict[str, Any]:
     sources: Mapping[str, Callable[[], object]] = {
-        "session.labels": lambda: sorted(history.labels),
-        "session.called": lambda: sorted(history.called),
+        "session.labels": lambda: sorted(+history.labels),
+        "session.called": lambda: sorted(+history.called),
         "session.calls": lambda: history.calls,
         "request.headers": lambda: _public(headers),
         "now": lambda: now or datetime.now(UTC),

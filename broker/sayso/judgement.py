@@ -60,7 +60,7 @@ class Judging:
         return Judgement(call, self._current.config.policy.hash, facts, judged.decision, judged.refusal)
 
     async def _judge(self, call: Call, caller: Caller, session: Session) -> Judgement | Unfit:
-        if self._current.catalog.unseen and (down := await self._locate(call.tool)):
+        if self._current.catalog.resolve(call.tool) is None and (down := await self._locate(call.tool)):
             return unfit(call, None, "input", "server-unseen", Refusal("UNAVAILABLE", down, "upstream"))
         policy, catalog = self._current.config.policy, self._current.catalog  # One snapshot, to the end.
         admitted = admit(policy, catalog.resolve, call)
@@ -83,9 +83,9 @@ class Judging:
         return Judgement(call, policy.hash, facts, decision, None)
 
     async def _locate(self, spelling: str) -> str | None:
-        """Why the tool cannot be known, if it may belong to a server that has never answered."""
+        """Wait for the servers that may yet list this tool. If one has never answered, say why."""
         problem = None
-        for server in self._current.catalog.awaited(spelling):
+        for server in self._current.catalog.owners(spelling):
             if self._current.catalog.resolve(spelling) is None:
                 problem = await self._target.locate(server) or problem
         return problem if self._current.catalog.resolve(spelling) is None else None

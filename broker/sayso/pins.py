@@ -59,7 +59,7 @@ def read_pins(reader: Reader) -> dict[str, ServerPins]:
 
 
 def observe(pins: ServerPins, listing: Iterable[Definition], *, whole: bool) -> ServerPins:
-    """The pins after a listing. One that is not `whole` is a single session's view, and hides nothing from others."""
+    """The pins after a listing. One that is not `whole` is one session's view: it hides and clears nothing."""
     seen: dict[str, Pin] = {}
     for definition in listing:
         name = definition.fields["name"]
@@ -67,7 +67,7 @@ def observe(pins: ServerPins, listing: Iterable[Definition], *, whole: bool) -> 
             same = old.changed and not old.changed.differences(definition)
             seen[name] = Pin(old.pinned, old.changed if same else definition)
         elif name not in seen:
-            seen[name] = Pin(definition if whole or not old else old.pinned)
+            seen[name] = Pin(old.pinned, old.changed) if old and not whole else Pin(definition)
     absent = {name: Pin(pin.pinned, pin.changed, pin.gone or whole) for name, pin in pins.items() if name not in seen}
     return seen | absent if whole else {**pins, **seen}
 

@@ -15,7 +15,8 @@ from sayso_policies.values import Call
 
 log = logging.getLogger("sayso")
 
-CANCELLED = Result("cancelled", b"null")
+CANCELLED_UNSENT = Result("cancelled", b'{"sent":false}')
+CANCELLED = Result("cancelled", b'{"sent":true}')
 
 
 class Ticket(Struct, frozen=True):
@@ -45,7 +46,7 @@ class Pipeline:
         if isinstance(ticket, Refusal):
             return ticket.result()
         try:
-            result = CANCELLED if caller.gone else await self._target.invoke(ticket.call, caller)
+            result = CANCELLED_UNSENT if caller.gone else await self._target.invoke(ticket.call, caller)
         except Exception:  # The boundary with targets: nothing is known of how far the call got.
             log.exception("a call to %s failed inside Sayso", ticket.call.tool)
             result = Refusal("OUTCOME_UNKNOWN", "Sayso failed while running this call.", "sayso").result()
@@ -60,6 +61,8 @@ class Pipeline:
             if self._tracer:
                 self._annotate(judged, session)
             refusal = await self._journal.open(judged, session, caller.extras, began)
+            if refusal and judged.facts and not judged.refusal:  # It was counted, and could not be recorded.
+                session.history.add(judged.call.tool, judged.facts.tool.labels, -1)
             return refusal or (ticket := Ticket(judged.call, session, began))
         finally:
             if ticket is None:
@@ -77,7 +80,9 @@ class Pipeline:
             self._tracer.current().annotate({"gen_ai.tool.call.result": logged.decode(errors="replace")})
 
         def ending(logged: bytes | None = None) -> Ending:
-            claims = self._repeats.doubt(call.key) if call.key and result.status == "unknown" else ()
+            # A client that timed out will retry, and cannot know that the call may have acted.
+            unsure = result.status == "unknown" or result is CANCELLED
+            claims = self._repeats.doubt(call.key) if call.key and unsure else ()
             return self._journal.outcome(call.id, result, perf_counter() - ticket.began, logged), claims
 
         def withheld(cause: str) -> Ending:

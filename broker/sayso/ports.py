@@ -79,7 +79,7 @@ class Target(Protocol):
         """Run the call once at most. Say `UNAVAILABLE` only if it surely did not run."""
 
     async def locate(self, server: str) -> str | None:
-        """Try to learn the tools of a server that has not been seen yet. If that fails, say why."""
+        """Wait for a server that is starting to list its tools. If it has never done so, say why."""
 
 
 class Span(Protocol):

@@ -1,7 +1,7 @@
 """Deciding calls without running or logging them, for `sayso check` and `sayso policy test`."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -85,7 +85,7 @@ class Rehearsal:
                 continue
             past, now = example.session, example.now
             history = History(
-                set(past.labels), set(past.called), len(past.called) if past.calls is None else past.calls
+                Counter(past.labels), Counter(past.called), len(past.called) if past.calls is None else past.calls
             )
             now = now.replace(tzinfo=UTC) if now and not now.tzinfo else now
             rehearsed = self._decide(policy, call, history, example.headers, now)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -29,14 +29,16 @@ def session_key(agent: str, subject: Mapping[str, Any], session: str | None) -> 
 class History:
     """What a session's dispatched calls add up to."""
 
-    labels: set[str] = field(default_factory=set)
-    called: set[str] = field(default_factory=set)
+    labels: Counter[str] = field(default_factory=Counter)
+    called: Counter[str] = field(default_factory=Counter)
     calls: int = 0
 
-    def add(self, tool: str, labels: Iterable[str]) -> None:
-        self.labels.update(labels)
-        self.called.add(tool)
-        self.calls += 1
+    def add(self, tool: str, labels: Iterable[str], times: int = 1) -> None:
+        """With `times=-1`, take a call back."""
+        for label in labels:
+            self.labels[label] += times
+        self.called[tool] += times
+        self.calls += times
 
 
 class Session:
@@ -88,8 +90,8 @@ class Sessions:
         async with session.recalling:
             if not session.recalled:
                 past = await self._store.read(lambda reader: _past(reader, session, self._bounds().session_idle))
-                session.history.labels |= past.labels
-                session.history.called |= past.called
+                session.history.labels.update(past.labels)
+                session.history.called.update(past.called)
                 session.history.calls += past.calls
                 session.recalled = True
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 
 from sayso.broker import Broker
 from sayso.config import saves
@@ -13,6 +14,15 @@ log = logging.getLogger("sayso")
 
 _POLL_SECONDS = 0.2
 _WRITER_PATIENCE_SECONDS = 30.0
+
+
+async def forever(chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            await chore()
+        except Exception:  # The boundary of a background task, whose end nobody would notice.
+            log.exception("a fault in Sayso; what it was doing starts again")
+            await asyncio.sleep(5)
 
 
 async def reload_on_save(broker: Broker) -> None:

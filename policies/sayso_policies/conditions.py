@@ -118,5 +118,6 @@ def _explain(error: str) -> str:
         hint = suggest(name[1].partition(".")[0], ("args", "subject"))
         return f'"{name[1]}" is not a variable or function{hint or suggest_or_list(name[1], _VARIABLES)}'
     if overload := _OVERLOAD.fullmatch(message):
-        return f'"{overload[1]}" does not apply to {overload[2]}'
+        hint = "; write whole numbers as 100.0 beside fractions" * (overload[2] in ("(double, int)", "(int, double)"))
+        return f'"{overload[1]}" does not apply to {overload[2]}{hint}'
     return message

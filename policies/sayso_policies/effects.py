@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import dropwhile, groupby
 from typing import Any, Literal
 
 from sayso_policies.values import Effect
@@ -24,10 +24,9 @@ _WRITE = _words(
     "reject rename replace reply restart restore save schedule send set start stop store submit tag transfer update "
     "upload upsert write"
 )
-_READ = _words(
-    "cat count describe diff fetch find get glob grep head inspect list log lookup ls preview read retrieve search "
-    "show stat status tree view"
-)
+_READ = _words("cat describe fetch find get glob grep inspect lookup ls retrieve search show")
+# These read only at the front of a name: deploy_preview and toggle_read do not.
+_READ_IF_FIRST = _words("count diff head list preview read stat status tree view")
 # After a reading verb these name the thing that is read: get_commit, list_workflow_run.
 _ALSO_NOUNS = _words(
     "archive book call change command comment commit fork import invite label merge patch post query refund reply "
@@ -37,27 +36,36 @@ _JOINERS = _words("and or then")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
-def effect_of_name(name: str) -> Effect:
+def effect_of_name(name: str, server: str = "") -> Effect:
     words = [word.lower() for word in _WORD.findall(name)]
     if not _DESTRUCTIVE.isdisjoint(words):
         return "destructive"
-    verbs: list[str] = []
-    for before, word in pairwise(["", *words]):
-        is_object = verbs and word in _ALSO_NOUNS and before not in _JOINERS
-        if not is_object and (word in _READ or word in _WRITE or word in _OPAQUE):
-            verbs.append(word)
-    if not verbs or not _OPAQUE.isdisjoint(verbs):
+    namespace = {"git", *(word.lower() for word in _WORD.findall(server))} - _WRITE - _OPAQUE
+    words = list(dropwhile(namespace.__contains__, words)) or words
+    # A name joins its actions with "and", and each must be known: find_and_quarantine is no read.
+    actions = [_action(list(group)) for joiner, group in groupby(words, _JOINERS.__contains__) if not joiner]
+    if not actions or "unknown" in actions:
         return "unknown"
-    if _READ.issuperset(verbs):
-        # An unlisted verb may hide on either side of a joiner: find_and_quarantine.
-        sides = [word for pair in pairwise(words) if pair[0] in _JOINERS for word in (words[0], pair[1])]
-        return "read" if _READ.issuperset(sides) else "unknown"
-    return "write"
+    return "write" if "write" in actions else "read"
 
 
-def effect_of(name: str, annotations: Mapping[str, Any]) -> tuple[Effect, Literal["annotations", "name"]]:
+def _action(words: list[str]) -> Effect:
+    effect: Effect = "read" if words[0] in _READ_IF_FIRST or words == ["log"] else "unknown"
+    for word in words:
+        if effect != "unknown" and word in _ALSO_NOUNS:
+            continue
+        if word in _OPAQUE:
+            return "unknown"
+        if word in _WRITE or (word in _READ and effect == "unknown"):
+            effect = "write" if word in _WRITE else "read"
+    return effect
+
+
+def effect_of(
+    name: str, annotations: Mapping[str, Any], server: str = ""
+) -> tuple[Effect, Literal["annotations", "name"]]:
     """A tool's effect and where it came from. A destructive verb in the name outranks a harmless claim."""
-    by_name = effect_of_name(name)
+    by_name = effect_of_name(name, server)
     read_only, destructive = annotations.get("readOnlyHint"), annotations.get("destructiveHint")
     if by_name == "destructive" and destructive is not True:
         return by_name, "name"

@@ -119,6 +119,8 @@ class Linter:
             named = [(tool, note) for tool, note in absent if tool.name in rule.tools]
             if failed and failed[0][1].kind == "unguarded":
                 yield Flaw("warning", rule.name, "when", f"{failed[0][1].text}, or {_on_failure(rule)} without it")
+            elif failed and failed[0][1].kind == "mixed":
+                yield Flaw("warning", rule.name, "when", str(failed[0][1].text))
             elif errors := (failed if len(failed) == len(notes) else named):
                 # The tool with a near miss is the likeliest to have been meant.
                 text = max((str(note.text) for _, note in errors), key=lambda text: text.endswith("?"))
@@ -149,7 +151,9 @@ class Linter:
             text += f'; did you mean {opposite}, then = "ask"?'
         elif rule.then != "allow" and AUTONOMY[agents[0].autonomy][tools[0].effect] == laxest:
             text += f'; to let the others through, write {opposite}, then = "allow"'
-        yield Flaw("error", rule.name, "when", text, tuple(tool.name for tool in tools if laxest == "allow"))
+        # Where something stricter hides the rule, an error would fail the very reload that tightens the policy.
+        open_to = [tool.name for tool in tools if any(self._policy.laxest(agent, tool) == "allow" for agent in agents)]
+        yield Flaw("error" if open_to else "warning", rule.name, "when", text, tuple(open_to))
 
 
 def may_name(pattern: str, server: str) -> bool:

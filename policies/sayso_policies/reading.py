@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from sayso_policies.conditions import suggest_or_list
 from sayso_policies.shapes import Shape, type_of
-from sayso_policies.syntax import Const, Has, Node, Op, Path, Ref, spell
+from sayso_policies.syntax import Const, Has, Node, Op, Path, Ref, spell, walk
 from sayso_policies.values import Tool
 
 _ORDER = {"_<_": "_>_", "_<=_": "_>=_", "_>_": "_<_", "_>=_": "_<=_"}  # operator: its mirror image
@@ -31,11 +31,11 @@ _QUIET.log_errors = False
 class Note(Struct, frozen=True):
     """What one check found for one tool. With no text, the check passed.
 
-    `absent`: a read of something that the tool lacks. `never`: a test that cannot hold for it. `unguarded`: a read
-    that fails for some calls.
+    `absent`: a read of something that the tool lacks. `never`: a test that cannot hold for it. `unguarded` and
+    `mixed`: a read or a sum that fails for some calls.
     """
 
-    kind: Literal["absent", "never", "unguarded"]
+    kind: Literal["absent", "never", "unguarded", "mixed"]
     about: object
     text: str | None = None
 
@@ -97,7 +97,9 @@ class Reading:
             shape = shape.child(step)
 
     def _comparison(self, node: Op, safe: frozenset[object]) -> Iterator[Note]:
-        match _normal(node):
+        match _normal(_past_default(node)):
+            case Op("_*_" | "_/_" | "_+_" | "_-_" | "_%_", operands):
+                yield from self._arithmetic(operands)
             case Op("_==_" | "_!=_", (Ref(path), Const(value))) if value is not None:
                 yield Note("never", node, self._never_equal(path, value))
             case Op("@in", (Ref(path), Op("list", items))):
@@ -119,6 +121,15 @@ class Reading:
                 re2.compile(pattern.value, _QUIET)
             except re2.error as error:
                 yield Note("never", pattern, f"{pattern.value!r} is not an RE2 pattern: {error.args[0].decode()}")
+
+    def _arithmetic(self, operands: tuple[Node, ...]) -> Iterator[Note]:
+        """CEL does not mix integers and fractions, and JSON's `5` and `5.5` are one of each."""
+        fractions = any(isinstance(item, Const) and isinstance(item.value, float) for item in operands)
+        for path in (item.path for item in operands if isinstance(item, Ref) and item.path[0] == "args"):
+            shape = self._shape(path)
+            if shape.types - {"null"} == {"number"} and (fractions or not shape.whole):
+                text = f"arithmetic cannot mix 5 and 5.5; write double({spell(path)}), and constants as 5.0"
+                yield Note("mixed", ("mixed", path), text)
 
     def _nullable(self, path: Path, safe: frozenset[object]) -> Iterator[Note]:
         types = self._shape(path).types
@@ -191,6 +202,18 @@ def _normal(node: Node) -> Node:
     match node:
         case Op(name, (Const() as constant, Ref() as ref)) if name in _ORDER or name in ("_==_", "_!=_"):
             return Op(_ORDER.get(name, name), (ref, constant))
+    return node
+
+
+def _past_default(node: Op) -> Op:
+    """A test of `args.?x.orValue(default)` as a test of `args.x`, unless the default itself passes it."""
+    match node.args:
+        case (Op("orValue", (Ref() as ref, Const(default))), *rest):
+            others = [other.value for item in rest for other in walk(item) if isinstance(other, Const)]
+            ordered = node.name in _ORDER and {type_of(value) for value in (default, *others)} == {"number"}
+            low, high = _interval(node.name, others[0]) if ordered and others else (math.inf, -math.inf)
+            if default not in others and not (ordered and low <= default <= high):
+                return Op(node.name, (ref, *rest))
     return node
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from functools import cache, cached_property
 from urllib.parse import quote
 
 import re2
@@ -41,7 +42,8 @@ _HINTS = (
     r"""(?:\\*["']|\\u002[27])?(?:\s|\\[ntr])*(?:[:=]|\\u003[dD])""",
 )
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
-_MEMBER = re.compile(rf"({_STRING})(?:(\s*+:\s*+)({_STRING}))?".encode(), re.DOTALL)
+_VALUE = rf'(?!""){_STRING}|\d{{4,}}+(?![.eE])|\[\s*+{_STRING}(?:\s*+,\s*+{_STRING})*+\s*+\]'
+_MEMBER = re.compile(rf"({_STRING})(?:(\s*+:\s*+)({_VALUE}))?".encode(), re.DOTALL)
 _IS_SECRET_NAME = re.compile(rf"{_SECRET_NAME}$")
 _PLAIN_RUN = re.compile(r"[A-Za-z0-9_.-]+")
 
@@ -51,13 +53,19 @@ _BYTEWISE.encoding = re2.Options.Encoding.LATIN1
 _BYTEWISE.max_mem = 32 << 20
 
 
-def _finder(patterns: Iterable[str]) -> Callable[[bytes], object]:
-    """Whether any pattern occurs. A set is the cheapest way into RE2."""
-    finder = re2.Set.SearchSet(_BYTEWISE)
-    finder.Add("|".join(patterns).encode())
-    finder.Compile()
-    match: Callable[[bytes], object] = finder.Match
-    return match
+class _Finder:
+    """`occurs` is the cheapest way into RE2, and `pattern` also tells where."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._source = "|".join(patterns).encode()
+        finder = re2.Set.SearchSet(_BYTEWISE)
+        finder.Add(self._source)
+        finder.Compile()
+        self.occurs: Callable[[bytes], object] = finder.Match
+
+    @cached_property
+    def pattern(self) -> "re2._Regexp":
+        return re2.compile(self._source, _BYTEWISE)
 
 
 def maskable(secret: str) -> bool:
@@ -72,54 +80,68 @@ class Redactor:
         self._forms = sorted(forms, key=len, reverse=True)
         # JSON writers differ in what they escape, so the quick search is for a part that none of them does.
         needles = {re.escape(max(_PLAIN_RUN.findall(form), key=len, default="")) for form in forms}
-        self._hint = _finder([*_HINTS, *needles])
-        self._needle = _finder(needles) if needles else None
-        self._recognisable = re2.compile("|".join(_RECOGNISABLE).encode(), _BYTEWISE)
+        self._hint = _Finder([*_HINTS, *needles])
+        self._needle = _Finder(needles) if needles else None
 
     def text(self, text: str) -> str:
         """Text fit for a log, a trace or a terminal."""
-        if not self._hint(text.encode(errors="surrogatepass")):
+        if not self._hint.occurs(text.encode(errors="surrogatepass")):
             return text
         data = self._configured(text).encode(errors="surrogatepass")
-        return self._recognisable.sub(_hide, data).decode(errors="surrogatepass")  # type: ignore[no-any-return]
+        return _recognisable().sub(_hide, data).decode(errors="surrogatepass")  # type: ignore[no-any-return]
 
     def for_agent(self, data: bytes) -> bytes:
         """JSON text without the configured credentials, and otherwise byte for byte the same."""
-        if self._needle is None or not self._needle(data):
+        if self._needle is None or not self._needle.occurs(data):
             return data
-        return self._rewrite(data, everything=False)
+        return self._rewrite(data, self._needle, self._configured, by_name=False)
 
     def for_log(self, data: bytes) -> bytes:
         """JSON text without any credential. It is the same object when there was nothing to hide."""
-        return self._rewrite(data, everything=True) if self._hint(data) else data
+        return self._rewrite(data, self._hint, self.text, by_name=True) if self._hint.occurs(data) else data
 
     def _configured(self, text: str) -> str:
         for form in self._forms:
             text = text.replace(form, MASK)
         return text
 
-    def _rewrite(self, data: bytes, everything: bool) -> bytes:
-        mask, hint = (self.text, self._hint) if everything else (self._configured, self._needle)
-        assert hint
+    def _rewrite(self, data: bytes, hint: "_Finder", mask: Callable[[str], str], by_name: bool) -> bytes:
+        """Mask the strings in which `hint` is found, and pass over the rest at RE2's speed."""
 
         def string(token: bytes) -> bytes:
-            if not hint(token):
-                return token
             text = json.loads(token.decode(errors="replace"), strict=False)
             return token if (masked := mask(text)) == text else json.dumps(masked).encode()
 
-        def member(found: re.Match[bytes]) -> bytes:
-            key, colon, value = found.groups()
-            if not hint(found[0]):
-                return found[0]
-            if value is None:
-                return string(key)
-            name = key[1:-1].decode(errors="replace")
-            named = everything and len(value) > 2 and _IS_SECRET_NAME.search(name) and not _CURSOR.search(name)
-            return string(key) + colon + (f'"{MASK}"'.encode() if named else string(value))
-
-        masked = _MEMBER.sub(member, data)
+        quotes = data.replace(b"\\\\", b"__").replace(
+            b'\\"', b"__"
+        )  # Every quote that is left begins or ends a string.
+        parts, done = [], 0
+        while hit := hint.pattern.search(data, done):
+            at = hit.start() + 1
+            start = quotes.rfind(b'"', done, at) if quotes.count(b'"', done, at) % 2 else quotes.find(b'"', at)
+            if start < 0 or not (member := _MEMBER.match(data, start)):
+                break
+            token, colon, value = member.groups()
+            name = token[1:-1][-80:].decode(errors="replace")
+            if value and by_name and _IS_SECRET_NAME.search(name) and not _CURSOR.search(name):
+                parts += (data[done:start], string(token), colon, f'"{MASK}"'.encode())
+                done = member.end()
+            else:
+                parts += (data[done:start], string(token))
+                done = member.end(1)
+        masked = b"".join([*parts, data[done:]])
         return data if masked == data else masked
+
+
+def recognised(text: str) -> list[str]:
+    """The recognisable credentials in a text."""
+    spans = (found.group(found.lastindex or 0) for found in _recognisable().finditer(text.encode(errors="replace")))
+    return [span.decode(errors="replace") for span in spans]
+
+
+@cache
+def _recognisable() -> "re2._Regexp":
+    return re2.compile("|".join(_RECOGNISABLE).encode(), _BYTEWISE)
 
 
 def _forms(secret: str) -> set[str]:

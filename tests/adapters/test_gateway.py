@@ -172,3 +172,27 @@ def test_watch_mode_records_what_it_would_have_done(project):
     assert would == [["no"], ["bounded"], ["trial"], []]
     assert "allow (would deny)" in project.cli("audit", "list").stdout
     assert watched.call("s_act", meta={"sayso/subject": {"a": "b"}}).code == "DENIED"
+
+
+def test_a_tools_own_error_about_a_session_is_passed_on_and_not_retried(served):
+    before, error = len(served.received()), {"code": 1, "message": "Charged, but the yoga session is full"}
+    for status in (400, 404):
+        assert served.client().call("http_legacy_act", {"status": status, "error": error}).error == error
+    assert len(served.received()) == before + 2
+
+
+def test_a_write_that_its_client_gave_up_on_asks_when_it_is_repeated(served):
+    client, before = served.client("modern"), len(served.received())
+    with closing(client.open("POST", *client.framed("tools/call", {"name": "act", "arguments": {"sleep": 7}}))):
+        until(lambda: served.received()[before:])
+    until(lambda: served.calls()[-1]["output"] == '{"sent":true}')
+    assert client.call("act", {"sleep": 7}).code == "APPROVAL_PENDING"
+
+
+def test_a_reload_ends_a_server_before_it_starts_the_next_and_tells_its_session(project):
+    client = project.serve(scripted(more='env = { STUBBORN = "1" }')).client()
+    old = client.call("s_echo").facts["pid"]
+    project.write(scripted())
+    until(lambda: "reloaded" in project.output)
+    assert "was restarted" in client.call("s_echo").result["content"][1]["text"]
+    assert not alive(old)

@@ -165,3 +165,21 @@ def test_credentials_are_told_from_other_values(tmp_path, monkeypatch):
         "by-flag-10",
     }
     assert ["too short and plain" in warning.text for warning in config.warnings] == [True]
+
+
+def test_credentials_inside_values_are_found_and_lookalikes_are_not(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLAIN", "2025-09-03")
+    text = """
+    not_secrets = ["LICENCE_KEY"]
+    [servers.a]
+    url = "https://x.example"
+    headers = { Notion-Version = "${PLAIN}" }
+    [servers.b]
+    command = "x"
+    [servers.b.env]
+    CONNECTION = "Server=db;Password=inside-1;"
+    HEADERS = '{"Authorization": "Bearer inside-2"}'
+    SORT_KEY = "created_at"
+    LICENCE_KEY = "apache-2.0"
+    """
+    assert load(write(tmp_path, text)).secrets == {"inside-1", "inside-2"}

@@ -53,3 +53,28 @@ def test_rules_are_checked_from_the_pins_when_the_server_is_down(project):
     client = project.serve(down + rule("large", "ask", "args.amount > 100")).client()
     assert "s_refund" in client.tools()
     assert [client.call("s_refund", {"amount": n}).code for n in (1, 101)] == ["UNAVAILABLE", "APPROVAL_PENDING"]
+
+
+def test_one_sessions_list_neither_clears_a_hold_nor_hides_a_tool_for_others(project):
+    offer(project, one="Reads.", two="Stays.")
+    first = project.serve().client()
+    first.call("s_one")
+    offer(project, one="Changed.")
+    first.call("s_two", {"print": [CHANGED]})
+    until(lambda: first.call("s_one").code == "APPROVAL_PENDING")
+    offer(project, one="Reads.", two="Stays.")
+    assert project.client().call("s_two").code == "ok"
+    assert first.call("s_one").code == "APPROVAL_PENDING"
+
+
+def test_rules_for_an_upgraded_server_do_not_fail_on_its_old_pins(project):
+    for number, command in enumerate(("serve", "policy")):
+        offer(project, one="Reads.")
+        assert project.write(scripted()).run("tools", "list", "--config", project.config).returncode == 0
+        offer(project, one="Reads.", **{f"new{number}": "New."})
+        project.write(scripted() + rule("first", "deny", f"!('s.new{number}' in session.called)", "s.one"))
+        if command == "policy":
+            assert project.run("policy", "check").returncode == 0
+        else:
+            assert project.start().client().call("s_new0").code == "ok"
+            project.stop()

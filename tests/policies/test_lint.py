@@ -54,6 +54,8 @@ def flaws(when, then="deny", tools=("shop.refund",), others=(), agents=(AGENT,),
         ("args['ammount'] > 1", 'did you mean "amount"?'),
         ("'ammount' in args", 'did you mean "amount"?'),
         ("args.?ammount.orValue(0) > 1", 'did you mean "amount"?'),
+        ("args.?amount.orValue(0) == '5'", "never string"),
+        ("args.?currency.orValue('EUR') == 'EURO'", 'did you mean "EUR"?'),
         ("args.zzz > 1", "there are: amount, count, currency"),
         ("args.customer.idd == 'x'", 'no argument "customer.idd"; did you mean "id"?'),
         ("args.items.exists(i, i.skus == 'x')", 'no argument "items[].skus"; did you mean "sku"?'),
@@ -94,6 +96,8 @@ def test_a_condition_that_does_not_fit_is_an_error(when, message):
         "args.note.contains('x') && has(args.note)",
         "!has(args.note) || args.note == ''",
         "'note' in args ? args.note == 'x' : false",
+        "args.?currency.orValue('none') == 'none' || args.?amount.orValue(-1) < 0",
+        "double(args.amount) * 1.2 > 100.0 && args.count * 2 > 9",
         "args.?note.orValue('').contains('x')",
         "has(args.limit) && args.limit != null && args.limit > 5",
         "args.extra.anything.at.all == 1",
@@ -111,6 +115,7 @@ def test_an_unguarded_read_is_a_warning():
     assert flaws("args.note == 'x'") == [
         "warning: args.note is optional; guard it with has(args.note), or it denies every call without it"
     ]
+    assert "write double(args.amount)" in flaws("args.amount * args.count > 5")[0]
     assert "may be null" in flaws("has(args.limit) && args.limit > 5")[0]
     assert "optional" in flaws("has(args.note) || args.note == 'x'")[0]
 
@@ -144,7 +149,8 @@ def test_a_conditional_rule_that_changes_no_decision_is_an_error():
     assert flaw.endswith('did you mean when = "args.amount > 100", then = "ask"?')
     assert '"!(args.amount < 5 || args.count == 1)"' in flaws("args.amount < 5 || args.count == 1", "allow")[0]
     assert 'when = "args.days >= 30", then = "allow"' in flaws("args.days < 30", "ask", ("shop.wipe",))[0]
-    assert "are denied" in flaws("args.amount > 1", others=[Rule(name="all", then="deny")])[0]
+    (hidden,) = flaws("args.amount > 1", "ask", others=[Rule(name="all", then="deny")])
+    assert hidden.startswith("warning: it changes no decision") and "are denied" in hidden
     assert "are asked about" in flaws("args.days > 30", "allow", ("shop.wipe",), [Rule(name="all", then="ask")])[0]
 
 

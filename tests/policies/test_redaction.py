@@ -50,6 +50,8 @@ def test_a_recognisable_credential_is_kept_out_of_the_log_but_not_from_the_agent
 def test_a_value_under_a_credentials_name_is_masked_and_nothing_else_changes():
     data = b'{"n": 1.10, "apiKey" : "x", "s":"\\u00e9", "nextPageToken":"abcdefgh", "max_tokens":5, "token":null}'
     assert PLAIN.for_log(data) == data.replace(b'"x"', b'"[masked]"')
+    data = b'["a\\\\","\\"",{"password":12345678,"Authorization":["Basic eDp5"],"secret":{"a":"b"}}]'
+    assert json.loads(PLAIN.for_log(data))[2] == {"password": MASK, "Authorization": MASK, "secret": {"a": "b"}}
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import pytest
 
 from sayso_audit.reader import Reader
 from sayso_audit.verify import verify
-from tests.harness import needs, scripted, until
+from tests.harness import needs, rule, scripted, until
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 CAN_MOUNT = shutil.which("unshare") and not subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode
@@ -152,7 +152,7 @@ def test_the_records_of_a_deleted_log_are_rescued(project):
 
 
 def test_a_locked_log_refuses_in_bounded_time_and_a_checkpoint_by_a_reader_does_not(project):
-    client = project.serve(scripted(more='share = "all"')).client()
+    client = project.serve(scripted(more='share = "all"') + rule("r", "deny", "!('s.echo' in session.called)")).client()
     with closing(sqlite3.connect(project.log, isolation_level=None)) as db, ThreadPoolExecutor(9) as pool:
         slow = pool.submit(client.call, "s_act", {"sleep": 0.5})
         until(project.received)
@@ -164,5 +164,6 @@ def test_a_locked_log_refuses_in_bounded_time_and_a_checkpoint_by_a_reader_does_
         db.execute("ROLLBACK")
         until(lambda: [call["status"] for call in project.calls()] == ["unknown"])
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    assert client.call("s_refund", {"amount": 1}).code == "DENIED"  # What was not recorded did not happen.
     assert client.call("s_echo").code == "ok"
     assert len(project.received()) == 2

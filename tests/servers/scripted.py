@@ -139,6 +139,11 @@ def serve_http(port_file):
             os.write(WITNESS, json.dumps(message | {"headers": dict(self.headers)}).encode() + b"\n")
             if args.get("forget"):
                 sessions.clear()
+            if "error" in args:
+                self.reply(args["status"], Content_Type="application/json")
+                return self.wfile.write(
+                    json.dumps({"jsonrpc": "2.0", "id": message["id"], "error": args["error"]}).encode()
+                )
             if "id" not in message or "method" not in message or "status" in args:
                 return self.reply(args.get("status", 202))
             fresh = {"Mcp_Session_Id": os.urandom(8).hex()} if message["method"] == "initialize" else {}

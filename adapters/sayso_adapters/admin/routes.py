@@ -67,7 +67,7 @@ class Admin:
             "policy_hash": broker.config.policy.hash,
             "rules": len(broker.config.policy.rules),
             "reload_failed": [str(problem) for problem in broker.reload_problems],
-            "policy_errors": [str(problem) for problem in broker.catalog.problems if problem.severity == "error"],
+            "policy_errors": [str(problem) for problem in broker.catalog.errors],
             "log_problem": broker.journal.store.problem,
             "sessions": len(broker.sessions),
             "servers": servers,

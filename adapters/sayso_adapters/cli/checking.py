@@ -14,7 +14,7 @@ from sayso.config.locate import find_config
 from sayso.config.source import refuse_errors, shown
 from sayso.rehearsal import Rehearsal, Rehearsed
 from sayso_adapters.cli.context import Stop
-from sayso_adapters.cli.definitions import stored_pins, with_unseen
+from sayso_adapters.cli.definitions import looked_at, stored_pins
 from sayso_adapters.cli.output import note
 from sayso_adapters.mcp import wire
 from sayso_policies.arguments import BadArguments, parse
@@ -38,7 +38,7 @@ class Checker:
     ) -> Rehearsed:
         if unseen := set(self._rehearsal.catalog.awaited(tool)) - self._asked:
             self._asked |= unseen
-            self._pins = with_unseen(self.config, self._pins, unseen, keep=False)
+            self._pins = looked_at(self.config, self._pins, unseen, keep=False)
             self._rehearsal.learn(self._pins)
             refuse_errors(self._rehearsal.catalog.problems)
         return self._rehearsal.check(tool, input, agent, subject, session)

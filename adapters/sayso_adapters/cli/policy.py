@@ -24,7 +24,7 @@ def check(given: str | None, as_json: bool) -> None:
     """Check every rule against the schemas of the tools that it names."""
     from sayso.catalog import Catalog
     from sayso.config.source import ConfigError
-    from sayso_adapters.cli.definitions import all_pins
+    from sayso_adapters.cli.definitions import pins_to_check
 
     try:
         config = project_config(given)
@@ -32,7 +32,7 @@ def check(given: str | None, as_json: bool) -> None:
         if as_json:
             _print_problems(error.problems, as_json)
         raise
-    catalog = Catalog(config, all_pins(config))
+    catalog = Catalog(config, pins_to_check(config))
     problems = sorted([*config.warnings, *catalog.problems], key=lambda problem: (problem.file, problem.line or 0))
     _print_problems(problems, as_json)
     for server in catalog.unseen:
@@ -52,10 +52,10 @@ def test(given: str | None, as_json: bool) -> None:
     """Run the policy's [[tests]], and list the rules that none of them reaches."""
     from sayso.config.source import refuse_errors
     from sayso.rehearsal import Rehearsal
-    from sayso_adapters.cli.definitions import all_pins
+    from sayso_adapters.cli.definitions import pins_to_check
 
     config = project_config(given)
-    rehearsal = Rehearsal(config, all_pins(config))
+    rehearsal = Rehearsal(config, pins_to_check(config))
     refuse_errors(rehearsal.catalog.problems)
     if not config.tests:
         raise Stop('there are no [[tests]]; each needs a "tool", its "args" and the decision to "expect"', FAILED)

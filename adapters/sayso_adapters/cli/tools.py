@@ -26,10 +26,10 @@ def list_tools(agent: str | None, given: str | None, as_json: bool) -> None:
     """Show each tool's effect, where that came from, and what the policy would do with it."""
     from sayso.config.load import load
     from sayso.rehearsal import Rehearsal, UnknownAgent
-    from sayso_adapters.cli.definitions import all_pins
+    from sayso_adapters.cli.definitions import fresh_pins
 
     config = load(config_path(given), serving=False)
-    rehearsal = Rehearsal(config, all_pins(config))
+    rehearsal = Rehearsal(config, fresh_pins(config))
     try:
         records = [
             {
@@ -70,12 +70,12 @@ def accept(patterns: tuple[str, ...], yes: bool, given: str | None) -> None:
     from sayso.catalog import Catalog
     from sayso.config.load import load
     from sayso.state import Busy, StateDir
-    from sayso_adapters.cli.definitions import stored_pins
+    from sayso_adapters.cli.definitions import fresh_pins
     from sayso_adapters.cli.operator import ask_broker
     from sayso_policies.rules import matches
 
     config = load(config_path(given), serving=False)
-    pins = Catalog(config, stored_pins(config)).pins
+    pins = Catalog(config, fresh_pins(config)).pins
     wanted = [*patterns, *(f"{pattern}.*" for pattern in patterns)] or ["*"]
     changed = {name: pin.changed.hash for name, pin in pins.items() if pin.changed and matches(name, wanted)}
     if not changed:

@@ -184,6 +184,7 @@ class Settings(PolicyFile):
     state_dir: Text | None = None
     env_file: str | None = None
     secrets: Many[str] = []
+    not_secrets: Many[str] = []
     anonymous: str | None = None
     operator_key: Key | None = None
     hosts: Many[str] = []

@@ -58,7 +58,12 @@ class Server:
         self._may_be_modern = True
         self._start_seconds = 5.0
         self._retry_at, self._pause = 0.0, _FIRST_RETRY_SECONDS
+        self._before: Server | None = None
         self._first_look = self._spawn(self._look())
+
+    def succeed(self, before: "Server") -> None:
+        """Take the place of this server as it was configured before."""
+        self._before, self._reset = before, before._reset
 
     @property
     def state(self) -> str:
@@ -110,7 +115,7 @@ class Server:
     def retire(self) -> None:
         """Take no more calls, and close each link when its calls are over."""
         self._first_look.cancel()
-        self.release(lambda _: True, tell=False)
+        self.release(lambda _: True, tell=True)
 
     async def close(self) -> None:
         self.retire()
@@ -157,6 +162,9 @@ class Server:
         try:
             if after:  # A server that can run only once must be gone first.
                 await asyncio.shield(after)
+            while self._before and any(not old.users for old in self._before._draining):
+                await asyncio.sleep(0.01)
+            self._before = None
             if self.lacking:
                 raise NotSent(f"the variable {self.lacking} is not set")
             try:
@@ -212,7 +220,7 @@ class Server:
         try:
             await asyncio.sleep(0.02)  # Changes come in bursts.
             self._stale.discard(link)
-            await self._read_tools(link, whole=True)
+            await self._read_tools(link, whole=self.settings.share == "all")
         except Trouble as trouble:
             if not link.ending:
                 self.note(trouble)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sayso.broker import Broker
 from sayso.config.settings import ServerSettings
-from sayso.pipeline import CANCELLED
+from sayso.pipeline import CANCELLED, CANCELLED_UNSENT
 from sayso.ports import Caller, Refusal, Result, Tracer
 from sayso.sessions import SessionKey, session_key
 from sayso_adapters.mcp import spans
@@ -94,7 +94,7 @@ class Servers:
         try:
             link = lease.opening.result() if lease.opening.done() else await asyncio.shield(lease.opening)
             if exchange.gone:
-                raise Cancelled
+                return CANCELLED_UNSENT
             now = self._broker.catalog.pins.get(call.tool)
             if now and now.changed and not (pin and pin.changed):
                 raise NotSent("it has just changed this tool, so the call must be decided again")
@@ -135,15 +135,19 @@ class Servers:
             return
         config = self._broker.config
         wanted = {n: s for n, s in config.settings.servers.items() if self._only is None or n in self._only}
+        retired: dict[str, Server] = {}
         for name, server in list(self.running.items()):
             if name in wanted and _connection(wanted[name]) == _connection(server.settings):
                 server.settings = wanted[name]
             else:
-                self._retiring = [*(old for old in self._retiring if not old.finished), self.running.pop(name)]
+                retired[name] = self.running.pop(name)
                 server.retire()
+        self._retiring = [*(old for old in self._retiring if not old.finished), *retired.values()]
         for name, settings in wanted.items():
             if name not in self.running:
                 self.running[name] = Server(name, settings, config.lacking.get(name), self._broker, self._transport)
+                if name in retired:
+                    self.running[name].succeed(retired[name])
 
     def _transport(self, settings: ServerSettings) -> Transport:
         config = self._broker.config

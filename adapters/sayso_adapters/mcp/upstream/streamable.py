@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import urllib.request
 from collections.abc import Coroutine, Mapping
 from contextlib import suppress
@@ -16,6 +17,9 @@ from sayso_adapters.mcp.framing import Event, Events, Oversize
 from sayso_adapters.mcp.upstream.transport import Expired, Lost, NotSent, Receiver, Trouble
 
 _SESSION, _VERSION = "Mcp-Session-Id", "MCP-Protocol-Version"
+# What the SDKs and their examples say, often with 400, of a session that they do not know. A tool's own error that
+# merely mentions a session must not get its call sent again.
+_NO_SESSION = re.compile(rb'"message": ?"(Bad Request: |Not Found: )?(No valid session ID|Session not found)', re.I)
 _LINGER_SECONDS = 1.0
 _RESUMES = 3  # In a row, with nothing new between them.
 
@@ -131,20 +135,19 @@ class Streamable:
 
     async def _answer(self, response: aiohttp.ClientResponse, id: int) -> None:
         status = response.status
-        if status == 404 and self.stateful:
-            raise Expired("it has ended the session")
         if not self.stateful and status == 200 and (session := response.headers.get(_SESSION)):
             self._headers[_SESSION] = session
         if response.headers.get("Content-Type", "").lower().startswith("text/event-stream"):
             await self._follow(response, id)
         else:
             body = await self._body(response)
-            # Many servers say 400, not 404, of a session that they do not know.
-            if status == 400 and self.stateful and isinstance(body, bytes) and b"session" in body[:500].lower():
+            if status in (400, 404) and self.stateful and isinstance(body, bytes) and _NO_SESSION.search(body[:500]):
                 raise Expired("it has ended the session")
             self._receiver.received(body, id)
         if not self._receiver.awaits(id):
             return
+        if status == 404 and self.stateful:
+            raise Expired("it has ended the session")
         hint = {401: "; check its headers", 403: "; check its headers", 404: "; check its url"}.get(status, "")
         text = f"it answered HTTP {status}{hint}" if status >= 300 else "it answered without a JSON-RPC response"
         raise NotSent(text) if 300 <= status < 500 and status not in (302, 303, 408, 499) else Lost(text)
