@@ -28,6 +28,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo 'Installing Sayso into .venv, once. This takes up to a minute.'
 	$(BIN)/pip install -q -c constraints.txt -e .
 	@touch $@
 

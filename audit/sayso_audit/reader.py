@@ -20,7 +20,7 @@ _LAST = "\U0010ffff"
 class Reader:
     def __init__(self, path: Path) -> None:
         if not path.is_file():
-            raise LogError(f"there is no log at {path} yet; `sayso serve` starts one")
+            raise LogError(f"there is no log at {path}")
         # SQLite wants to create its side files, which an archived log on read-only storage does not allow.
         archived = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
         try:
@@ -63,6 +63,15 @@ class Reader:
 
     def calls_starting(self, prefix: str, limit: int) -> list[Row]:
         return self.records("SELECT * FROM calls WHERE id >= ? AND id < ? LIMIT ?", prefix, prefix + _LAST, limit)
+
+    def notes(self, call: str) -> Row:
+        """The facts that a call's conditions read and its other parameters, as JSON text, where it has them."""
+        found = self.records(
+            "SELECT json_extract(notes, '$.facts') AS facts, json_extract(notes, '$.extras') AS extras "
+            "FROM events JOIN payloads USING (seq) WHERE call = ? AND kind = 'intent'",
+            call,
+        )
+        return {name: value for row in found for name, value in row.items() if value}
 
     def before_last_outcomes(self, count: int) -> int:
         """The position in the chain after which the last `count` outcomes lie."""

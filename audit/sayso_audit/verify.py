@@ -41,16 +41,17 @@ def _problems(reader: Reader, report: Report) -> Iterator[str]:
     yield from (f"the definition of `{name}` was changed" for name, sql in OBJECTS.items() if stored.get(name) != sql)
     named: set[str] = set()
     for seq, time, kind, call, session, digest, body, hash, salt, notes, content in _events(reader):
+        where = f" (call {call})" if call else ""
         if seq != report.events + 1:
             yield f"event {report.events + 1} is missing: the next is {seq}"
         if "" in (call, session, digest) or hash != event_hash(
             report.head, seq, time, kind, call, session, digest, body
         ):
-            yield f"event {seq} was changed, moved or inserted"
+            yield f"event {seq} was changed, moved or inserted{where}"
         if content is None and digest is not None:
-            yield f"the payload of event {seq} is missing"
+            yield f"the payload of event {seq} is missing{where}"
         if content is not None and (notes == b"" or digest != payload_digest(str(salt), notes, content)):
-            yield f"the payload of event {seq} was changed"
+            yield f"the payload of event {seq} was changed{where}"
         if call is None:
             named.update(json.loads(body).get("documents", ()))
         report.events, report.head = seq, hash

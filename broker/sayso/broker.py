@@ -56,8 +56,7 @@ class Broker:
             log.warning("calls that the last broker left unanswered, now marked unknown: %d", unknown)
         await self._record_policy(self.config, "start")
         self._started = True
-        for problem in (*self.config.warnings, *self.catalog.problems):
-            log.warning("%s", problem)
+        self._warn()
 
     async def reload(self, by: str = "save") -> Sequence[Problem]:
         """Load the files again and return the warnings. On `ConfigError`, the last good config stays in force.
@@ -79,10 +78,7 @@ class Broker:
             self.redactor = Redactor(self.redactor.secrets | config.secrets | keys.secrets)
             self._install(catalog)
         log.info("reloaded: %d rules, policy %s", len(config.policy.rules), config.policy.hash[:12])
-        warnings = [*config.warnings, *catalog.problems]
-        for problem in warnings:
-            log.warning("%s", problem)
-        return warnings
+        return self._warn()
 
     async def observe(self, server: str, listing: list[bytes], *, whole: bool) -> None:
         """Pin the tools that a server lists for the first time, and hold those that it has changed."""
@@ -106,6 +102,18 @@ class Broker:
                 own = {name.removeprefix(f"{server}.") for name in tools if name.startswith(f"{server}.")}
                 await self._repin(server, pinning.accept(self.pins[server], own), "accept", {"by": by})
 
+    @property
+    def watched(self) -> list[str]:
+        return [name for name, agent in self.config.policy.agents.items() if agent.watch]
+
+    def _warn(self) -> Sequence[Problem]:
+        warnings = [*self.config.warnings, *self.catalog.problems]
+        for problem in warnings:
+            log.warning("%s", problem)
+        if self.watched:
+            log.warning("watch mode: the policy is recorded, not enforced, for %s", ", ".join(self.watched))
+        return warnings
+
     def _load(self, *, deliberate: bool) -> tuple[Config, Catalog, Keys]:
         old, new = self.config, load(self.config.path)
         problems = [] if deliberate else list(saves.unfinished(old, new))
@@ -127,7 +135,11 @@ class Broker:
 
     async def _record_policy(self, config: Config, by: str) -> None:
         hash = config.policy.hash
-        await self.journal.note("policy", {"policy_hash": hash, "by": by}, [Keep(hash, "policy", config.policy_text)])
+        await self.journal.note(
+            "policy",
+            {"policy_hash": hash, "servers": list(config.settings.servers), "by": by},
+            [Keep(hash, "policy", config.policy_text)],
+        )
 
     async def _repin(self, server: str, new: ServerPins, kind: str, details: dict[str, str]) -> None:
         old = self.pins.get(server)

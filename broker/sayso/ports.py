@@ -20,7 +20,7 @@ _ADVICE: Mapping[Code, str] = {
     "UNKNOWN_TOOL": "List the tools to see which exist.",
     "INVALID_INPUT": "Nothing ran. Correct the arguments and call again.",
     "DENIED": "Nothing ran. Do not repeat the call or work around this; tell the user if you cannot go on without it.",
-    "APPROVAL_PENDING": "Nothing ran. Tell the user, and repeat the same call once a person has allowed it.",
+    "APPROVAL_PENDING": "Nothing ran. Tell the user, and repeat the same call once they have allowed it in Sayso.",
     "UNAVAILABLE": "Nothing ran. You may try again shortly.",
     "AUDIT_UNAVAILABLE": "Nothing ran, because it could not be recorded. Tell the user, and try again later.",
     "OUTCOME_UNKNOWN": "It may have acted: check whether it did before you try again.",

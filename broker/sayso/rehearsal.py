@@ -19,6 +19,7 @@ from sayso.sessions import History, SessionKey, session_key
 from sayso_policies.conditions import suggest, suggest_or_list
 from sayso_policies.decide import decide
 from sayso_policies.rules import Policy
+from sayso_policies.shapes import Shape
 from sayso_policies.values import STRICTNESS, Call, Decision, Facts, Need, Tool
 
 
@@ -42,6 +43,14 @@ class Trial:
     decision: Decision | None
     failure: str | None
 
+    @property
+    def doubt(self) -> str | None:
+        """Why a pass may not show what its author meant it to."""
+        reasons = self.decision.deciding if self.decision and not self.failure else []
+        if reasons and all(reason.failed or reason.source == "identity" for reason in reasons):
+            return f'it passes only through {reasons[0].source} "{reasons[0].name}": {reasons[0].text}'
+        return None
+
 
 class Rehearsal:
     def __init__(self, config: Config, pins: Pins) -> None:
@@ -58,7 +67,7 @@ class Rehearsal:
         policy = self.config.policy
         verdicts = policy.verdicts(policy.agents[self._agent(agent)], tool)
         floor = max((STRICTNESS[hold.verdict] for hold in tool.holds if not hold.watch), default=0)
-        return " or ".join(
+        return "watched: " * policy.agents[self._agent(agent)].watch + " or ".join(
             v for v, level in STRICTNESS.items() if level in {max(STRICTNESS[w], floor) for w in verdicts}
         )
 
@@ -95,6 +104,9 @@ class Rehearsal:
         decision = rehearsed.decision
         if rehearsed.tool is None:
             return f'there is no tool "{example.tool}"{suggest(example.tool, self.catalog.tools)}'
+        shape = Shape.of(rehearsed.tool.schema)
+        for name in filter(shape.lacks, example.args):
+            return f'"{rehearsed.tool.name}" has no argument "{name}"{suggest_or_list(name, shape.names)}'
         because = "; ".join(f'{reason.source} "{reason.name}": {reason.text}' for reason in decision.deciding)
         if decision.verdict != example.expect:
             return f"expected {example.expect}, got {decision.verdict} ({because})"

@@ -10,7 +10,7 @@ from cel_expr_python.ext import ext_optional, ext_strings
 from google.protobuf.message import DecodeError
 from msgspec import Struct
 
-from sayso_policies.syntax import Has, Node, Path, Ref, spell, tree_of, walk
+from sayso_policies.syntax import Const, Has, Node, Op, Path, Ref, spell, tree_of, walk
 
 _TEXT, _INT, _OBJECT = cel.Type.STRING, cel.Type.INT, cel.Type.Map(cel.Type.STRING, cel.Type.DYN)
 
@@ -36,6 +36,12 @@ GATHERED = {
 }
 _VARIABLES = GIVEN | GATHERED
 
+_FUNCTIONS = ("has", "size", "contains", "startsWith", "endsWith", "matches", "lowerAscii", "exists", "all", "double")
+_SLIPS = {
+    r"\b(and|or|not)\b ": "write &&, || and ! for and, or and not",
+    r"[^=!<>]=[^=]": "compare with ==",
+    "escape sequence": "write a pattern as a raw string: r'\\.env$'",
+}
 _COMPILE_ERROR = re.compile(r"<input>:\d+:\d+: (.*?)(?: \(in container ''\))?$", re.MULTILINE)
 _UNDECLARED = re.compile(r"undeclared reference to '(.*?)'")
 _OVERLOAD = re.compile(r"found no matching overload for '[_@]?(.*?)_?' applied to '(.*)'")
@@ -88,13 +94,20 @@ class Compiler:
         try:
             program = self._env.compile(source)
         except RuntimeError as error:
-            raise BadCondition(_explain(str(error))) from None
+            raise BadCondition(_explain(str(error), source)) from None
         if program.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
             raise BadCondition(f"it must be true or false, but is of type {program.return_type().name().lower()}")
         try:
-            return Condition(source, program)
+            condition = Condition(source, program)
         except DecodeError:
             raise BadCondition("it is nested too deeply") from None
+        for node in walk(condition.tree):
+            match node:
+                case Op(name, (_, Const(str(zone)))) if name.startswith("get"):
+                    probe = self._env.compile("timestamp(0).getHours(tool)").eval(data={"tool": zone})
+                    if probe.type() == cel.Type.ERROR:
+                        raise BadCondition(f'"{zone}" is not a time zone')
+        return condition
 
     def any_of(self, conditions: Sequence[Condition]) -> Condition:
         """One condition that is false only when all of these are."""
@@ -111,13 +124,20 @@ def suggest_or_list(word: str, known: Collection[str]) -> str:
     return suggest(word, known) or (f"; there are: {', '.join(sorted(known)[:20])}" if known else "")
 
 
-def _explain(error: str) -> str:
+def _explain(error: str, source: str) -> str:
     found = _COMPILE_ERROR.search(error)
     message = found[1] if found else _STATUS.sub("", error.splitlines()[0])
     if name := _UNDECLARED.fullmatch(message):
+        if f"{name[1]}(" in source:
+            meant = {"len": "size", "length": "size", "includes": "contains", "lower": "lowerAscii"}.get(
+                name[1], name[1]
+            )
+            return f'there is no function "{name[1]}"{suggest_or_list(meant, _FUNCTIONS)}'
         hint = suggest(name[1].partition(".")[0], ("args", "subject"))
-        return f'"{name[1]}" is not a variable or function{hint or suggest_or_list(name[1], _VARIABLES)}'
+        return f'"{name[1]}" is not a variable{hint or suggest_or_list(name[1], _VARIABLES)}'
     if overload := _OVERLOAD.fullmatch(message):
         hint = "; write whole numbers as 100.0 beside fractions" * (overload[2] in ("(double, int)", "(int, double)"))
         return f'"{overload[1]}" does not apply to {overload[2]}{hint}'
-    return message
+    bare = re.sub(r"\"[^\"]*\"|'[^']*'", "''", source)
+    slip = next((advice for pattern, advice in _SLIPS.items() if re.search(pattern, f"{bare} {message}")), None)
+    return f"{message}; {slip}" if slip else message

@@ -81,4 +81,4 @@ def _reason(rule: Rule, outcome: bool | Failure) -> Reason:
     )
     if isinstance(outcome, Failure):
         text = f"Its condition could not be evaluated ({outcome.text}), which counts as a match. {rule.reason}".strip()
-    return Reason("rule", rule.name, rule.then, text, rule.watch)
+    return Reason("rule", rule.name, rule.then, text, rule.watch, outcome is not True)

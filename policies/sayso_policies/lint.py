@@ -68,8 +68,11 @@ class Linter:
                 if not any(matches(agent.name, [pattern]) for agent in agents):
                     text = f'there is no agent "{pattern}"{suggest_or_list(pattern, self._policy.agents)}'
                     yield Flaw("error", rule.name, "agents", text)
-            misses = list(filter(None, map(self.unmatched, rule.tools)))
-            yield from (Flaw("warning", rule.name, "tools", text) for text in misses)
+            for pattern in rule.tools:
+                if miss := self.unmatched(pattern):
+                    # The name that clients see is surely meant for that tool, whose calls would go unchecked.
+                    meant = (self._aliases[pattern],) if pattern in self._aliases and rule.then != "allow" else ()
+                    yield Flaw("error" if meant else "warning", rule.name, "tools", miss, meant)
 
             named = {tool.name: tool for pattern in rule.tools for tool in self._matching(pattern)}
             tools = [tool for tool in named.values() if rule.covers(tool)]
@@ -79,6 +82,8 @@ class Linter:
                 yield Flaw(
                     "warning", rule.name, key, f"none of its tools is among these {key}; declare them in [tools]"
                 )
+            if rule.then == "allow" and tools and agents:
+                yield from self._reach_of_allow(rule, agents, tools)
             if rule.when:
                 flaws = list(self._condition(rule, tools, certain))
                 yield from flaws
@@ -111,7 +116,7 @@ class Linter:
         for tool in [*tools, *([] if tools and certain else [Tool("", "unknown")])]:
             if tool.name not in self._args:
                 self._args[tool.name] = Shape.of(tool.schema)
-            for note in Reading(tool, self._args[tool.name], self._world).notes(rule.when.tree):
+            for note in Reading(tool, self._args[tool.name], self._world).of(rule.when.tree):
                 found[note.kind == "unguarded", note.about].append((tool, note))
         for notes in found.values():
             failed = [(tool, note) for tool, note in notes if note.text]
@@ -128,6 +133,16 @@ class Linter:
             elif absent:
                 text = str(absent[0][1].text).partition(";")[0]
                 yield Flaw("warning", rule.name, "when", f"{text}, so {_on_failure(rule)} to it; guard it with has()")
+
+    def _reach_of_allow(self, rule: Rule, agents: Sequence[Agent], tools: Sequence[Tool]) -> Iterator[Flaw]:
+        readers = [agent.name for agent in agents if agent.autonomy == "read-only"]
+        if rule.agents == ("*",) and 0 < len(readers) < len(agents) and any(tool.effect != "read" for tool in tools):
+            yield Flaw(
+                "warning", rule.name, "then", f'it also lets the read-only agent "{readers[0]}" act; name its "agents"'
+            )
+        if not rule.when and all(self._policy.laxest(agent, tool) != "allow" for agent in agents for tool in tools):
+            text = 'no allow rule lifts an ask or deny rule; to allow only what is listed, set autonomy = "listed"'
+            yield from [] if rule.watch else [Flaw("warning", rule.name, "then", f"it allows nothing: {text}")]
 
     def _idle(self, rule: Rule, agents: Sequence[Agent], tools: Sequence[Tool]) -> Iterator[Flaw]:
         """A conditional rule that changes no decision: its author believes in a line that is not drawn."""

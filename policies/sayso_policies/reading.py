@@ -48,7 +48,14 @@ class Reading:
         self._shapes = {**world, "args": args}
         self._constants = {("tool",): tool.name, ("effect",): tool.effect, ("kind",): tool.kind}
 
-    def notes(self, node: Node, safe: frozenset[object] = frozenset()) -> Iterator[Note]:
+    def of(self, condition: Node) -> Iterator[Note]:
+        yield from self._truths((condition,))
+        yield from self._notes(condition, frozenset())
+
+    def _truths(self, nodes: tuple[Node, ...]) -> Iterator[Note]:
+        return (Note("never", node, self._never_typed(node.path, "boolean")) for node in nodes if isinstance(node, Ref))
+
+    def _notes(self, node: Node, safe: frozenset[object]) -> Iterator[Note]:
         """`safe` holds the paths known to be present here, and `("set", path)` for those known not to be null."""
         if isinstance(node, Ref | Has):
             yield from self._reach(node, safe)
@@ -58,13 +65,13 @@ class Reading:
                 yield from self._junction(node, safe)
             elif node.name == "_?_:_":
                 test, *branches = node.args
-                yield from self.notes(test, safe)
+                yield from self._notes(test, safe)
                 for branch, truth in zip(branches, (True, False), strict=True):
                     if self._fold(test) in (None, truth):
-                        yield from self.notes(branch, safe | _known(test, truth))
+                        yield from self._notes(branch, safe | _known(test, truth))
             else:
                 for arg in node.args:
-                    yield from self.notes(arg, safe)
+                    yield from self._notes(arg, safe)
 
     def _junction(self, node: Op, safe: frozenset[object]) -> Iterator[Note]:
         # CEL lets any operand absorb another's error, so each guards the rest, whatever their order.
@@ -72,7 +79,7 @@ class Reading:
         settled = [arg for arg in node.args if self._fold(arg) is (not goes_on)]
         for arg in settled or node.args:
             others = (_known(other, goes_on) for other in node.args if other is not arg)
-            yield from self.notes(arg, safe.union(*others))
+            yield from self._notes(arg, safe.union(*others))
         if goes_on:
             yield Note("never", node, _contradiction(node))
 
@@ -98,6 +105,8 @@ class Reading:
 
     def _comparison(self, node: Op, safe: frozenset[object]) -> Iterator[Note]:
         match _normal(_past_default(node)):
+            case Op("_&&_" | "_||_" | "!_", operands):
+                yield from self._truths(operands)
             case Op("_*_" | "_/_" | "_+_" | "_-_" | "_%_", operands):
                 yield from self._arithmetic(operands)
             case Op("_==_" | "_!=_", (Ref(path), Const(value))) if value is not None:
@@ -109,7 +118,8 @@ class Reading:
             case Op("@in", (Const(value), Ref(path))) if self._shape(path).types <= {"array", "null"}:
                 yield Note("never", node, self._never_equal((*path, None), value))
             case Op("@in", (_, Ref(path))):
-                yield Note("never", node, self._never_typed(path, "array", "object"))
+                problem = self._never_typed(path, "array", "object")
+                yield Note("never", node, problem and problem + "; for text, use .contains()" * ("string" in problem))
             case Op(name, (Ref(path), Const(value))) if name in _ORDER:
                 yield Note("never", node, self._never_ordered(path, name, value))
                 yield from self._nullable(path, safe)

@@ -115,7 +115,8 @@ class Redactor:
         quotes = data.replace(b"\\\\", b"__").replace(
             b'\\"', b"__"
         )  # Every quote that is left begins or ends a string.
-        parts, done = [], 0
+        parts: list[bytes] = []
+        done = 0
         while hit := hint.pattern.search(data, done):
             at = hit.start() + 1
             start = quotes.rfind(b'"', done, at) if quotes.count(b'"', done, at) % 2 else quotes.find(b'"', at)

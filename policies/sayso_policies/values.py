@@ -33,6 +33,7 @@ class Reason(Struct, frozen=True, omit_defaults=True):
     verdict: Verdict
     text: str = ""
     watch: bool = False
+    failed: bool = False  # The rule counts as a match only because its condition had no answer.
 
 
 class Tool(Struct, frozen=True):

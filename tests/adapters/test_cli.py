@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.harness import SAYSO, rule, scripted
+from tests.harness import SAYSO, rule, scripted, until
 
 POLICY = (
     scripted()
@@ -151,3 +151,17 @@ def test_only_project_commands_look_in_the_working_folder(project):
     assert "config: sayso.toml" in project.write().run("policy", "check").stderr
     result = project.run("audit", "list")
     assert result.returncode == 2 and "add --config sayso.toml" in result.stderr
+
+
+def test_a_test_cannot_pass_on_a_misspelt_argument_or_quietly_on_a_failed_condition(project):
+    tests = example("s.refund", "ask", "args = { ammount = 101 }") + example("s.refund", "ask")
+    output = project.write(POLICY + tests).run("policy", "test").stdout
+    assert 'test 1: "s.refund" has no argument "ammount"' in output and "warning: test 2: it passes only" in output
+
+
+def test_status_and_the_log_are_reached_past_a_syntax_error(project):
+    project.serve(POLICY, agent='mode = "watch"').client().call("s_act")
+    project.config.write_text(project.config.read_text() + 'x = "oops')
+    until(lambda: "not valid TOML" in project.cli("status").stdout)
+    assert "watch mode" in project.cli("status").stdout
+    assert 'facts        {"session.labels":[]}' in project.cli("audit", "show", project.calls()[0]["id"]).stdout

@@ -56,6 +56,7 @@ def flaws(when, then="deny", tools=("shop.refund",), others=(), agents=(AGENT,),
         ("args.?ammount.orValue(0) > 1", 'did you mean "amount"?'),
         ("args.?amount.orValue(0) == '5'", "never string"),
         ("args.?currency.orValue('EUR') == 'EURO'", 'did you mean "EUR"?'),
+        ("args.customer.id", "never boolean"),
         ("args.zzz > 1", "there are: amount, count, currency"),
         ("args.customer.idd == 'x'", 'no argument "customer.idd"; did you mean "id"?'),
         ("args.items.exists(i, i.skus == 'x')", 'no argument "items[].skus"; did you mean "sku"?'),
@@ -138,8 +139,9 @@ def test_a_server_that_was_never_seen_gets_the_doubt():
 
 
 def test_a_pattern_that_matches_nothing():
-    for pattern in ("shop.refnud", "shop_refund", "refund"):
+    for pattern in ("shop.refnud", "shop_ref*", "refund"):
         assert flaws(None, tools=(pattern,)) == [f'warning: "{pattern}" matches no tool; did you mean "shop.refund"?']
+    assert flaws(None, tools=("shop_refund",))[0].startswith("error")
     assert flaws(None, agents=[Agent("x")], kinds=("shell",))[0].startswith("warning: none of its tools")
 
 
@@ -152,6 +154,11 @@ def test_a_conditional_rule_that_changes_no_decision_is_an_error():
     (hidden,) = flaws("args.amount > 1", "ask", others=[Rule(name="all", then="deny")])
     assert hidden.startswith("warning: it changes no decision") and "are denied" in hidden
     assert "are asked about" in flaws("args.days > 30", "allow", ("shop.wipe",), [Rule(name="all", then="ask")])[0]
+
+
+def test_an_allow_rule_that_reaches_too_far_or_nowhere_is_a_warning():
+    assert 'read-only agent "bot"' in flaws(None, "allow", agents=[AGENT, Agent("bot", "read-only")])[0]
+    assert 'autonomy = "listed"' in flaws(None, "allow", others=[Rule(name="all", then="deny")])[0]
 
 
 def test_a_rule_that_changes_some_decision_is_not():
@@ -168,7 +175,12 @@ def test_a_rule_that_changes_some_decision_is_not():
         ("paths.size() > 0", "is not a variable"),
         ("session.calls == 'x'", '"==" does not apply to (int, string)'),
         ("tool", "must be true or false"),
-        ("args.a = 1", "Syntax error"),
+        ("args.a = 1", "compare with =="),
+        ("args.a == 'x=y' and true", "write &&"),
+        ("args.a.endswith('x')", 'did you mean "endsWith"?'),
+        ("len(args.a) > 1", 'did you mean "size"?'),
+        ("args.a.matches('\\.env')", "raw string"),
+        ("now.getHours('Europe/Pariss') > 1", "is not a time zone"),
         ("", "Syntax error"),
     ],
 )

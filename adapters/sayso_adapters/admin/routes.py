@@ -68,6 +68,7 @@ class Admin:
             "rules": len(broker.config.policy.rules),
             "reload_failed": [str(problem) for problem in broker.reload_problems],
             "policy_errors": [str(problem) for problem in broker.catalog.errors],
+            "watched": broker.watched,
             "log_problem": broker.journal.store.problem,
             "sessions": len(broker.sessions),
             "servers": servers,

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sayso_audit.reader import Reader, Row
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_JSON_COLUMNS = ("subject", "reasons", "input", "output")
+_JSON_COLUMNS = ("subject", "reasons", "input", "output", "facts", "extras")
 _HEADERS = ("ID", "TIME (UTC)", "AGENT", "TOOL", "DECISION", "STATUS", "INPUT")
 
 
@@ -36,7 +36,7 @@ def audit() -> None:
 
 
 @audit.command("list")
-@click.option("-n", "--limit", type=click.IntRange(0, 2**62), default=50, show_default=True, help="How many.")
+@click.option("-n", "--limit", type=click.IntRange(0, 10**9), default=50, show_default=True, help="How many.")
 @_log_options
 def list_calls(limit: int, given: str | None, db: Path | None, as_json: bool) -> None:
     """List the latest calls, oldest first."""
@@ -55,10 +55,11 @@ def show(id: str, given: str | None, db: Path | None, as_json: bool) -> None:
     """Show one call in full. The start of its id is enough."""
     with _reader(given, db) as reader:
         calls = reader.calls_starting(id, 2)
+        notes = reader.notes(calls[0]["id"]) if calls else {}
     if len(calls) != 1:
         raise Stop(f'{"several calls have" if calls else "no call has"} an id that starts with "{id}"', FAILED)
     if as_json:
-        print_json(map(_nested, calls))
+        print_json([_nested(calls[0] | notes)])
         return
     for column, value in calls[0].items():
         if column == "reasons":
@@ -69,11 +70,13 @@ def show(id: str, given: str | None, db: Path | None, as_json: bool) -> None:
                 )
         elif value is not None:
             click.echo(f"{column:12} {coloured(plain(value))}")
+    for name, value in notes.items():
+        click.echo(f"{name:12} {plain(value)}")
 
 
 @audit.command()
 @click.option(
-    "-n", "--limit", type=click.IntRange(0, 2**62), default=10, show_default=True, help="How many to start with."
+    "-n", "--limit", type=click.IntRange(0, 10**9), default=10, show_default=True, help="How many to start with."
 )
 @click.option("--follow/--no-follow", "-f", default=True, help="Whether to wait for more.")
 @_log_options

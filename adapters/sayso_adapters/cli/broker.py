@@ -57,6 +57,7 @@ def serve(given: str | None) -> None:
         raise Stop(error) from None
     except StoreUnavailable as error:
         raise Stop(f"cannot start: {error}", FAILED) from None
+    note("stopped")
 
 
 @click.command()
@@ -75,6 +76,7 @@ def status(given: str | None, as_json: bool) -> None:
     for title, lines in (
         ("calls are refused", list(filter(None, [state["log_problem"]]))),
         ("the last reload failed, and the config before it is in force", state["reload_failed"]),
+        ("watch mode: the policy is not enforced for", state["watched"]),
         ("rules that do not fit their tools", state["policy_errors"]),
     ):
         if lines:

@@ -36,6 +36,7 @@ def check(
     """
     from sayso.rehearsal import UnknownAgent
     from sayso_adapters.cli.checking import Checker, as_record, read_object
+    from sayso_policies.conditions import suggest
 
     if (tool is None) == (jsonl is None):
         raise click.UsageError("give either a TOOL and its ARGUMENTS as JSON, or --jsonl FILE")
@@ -61,6 +62,8 @@ def check(
         place = checker.config.rule_places.get(reason.name) if reason.source == "rule" else None
         where = f" ({place.problem('name', '').place})" if place else ""
         click.echo(plain(f'  {verdict}: {reason.source} "{reason.name}"{where}: {reason.text}'))
+    if found is None and (hint := suggest(tool, checker.names)):
+        note(hint.removeprefix("; "))
     if found and found.schema_hash is None:
         note("no server is known to have this tool, so it was judged by its name and [tools] alone")
     return None

@@ -43,6 +43,10 @@ class Checker:
             refuse_errors(self._rehearsal.catalog.problems)
         return self._rehearsal.check(tool, input, agent, subject, session)
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._rehearsal.catalog.tools)
+
     def lines(self, file: str, agent: str | None, subject: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """One record for each line. A line that cannot be read is denied, and has an `error`."""
         limit = self.config.settings.bounds.message_size

@@ -78,6 +78,9 @@ def test(given: str | None, as_json: bool) -> None:
     else:
         for trial in failed:
             click.echo(plain(trial.place.problem("expect", str(trial.failure))))
+    for trial in trials:
+        if trial.doubt:
+            click.echo(plain(trial.place.problem("expect", trial.doubt, warning=True)), err=as_json)
     for name in unreached:
         click.echo(plain(config.rule_places[name].problem("name", "no test reaches it", warning=True)), err=as_json)
     click.echo(f"{len(trials) - len(failed)} passed, {len(failed)} failed", err=as_json)

@@ -1,6 +1,7 @@
 """Where the config and its state are. This imports little, so that log queries start fast."""
 
 import os
+import re
 from hashlib import sha256
 from pathlib import Path
 
@@ -37,7 +38,11 @@ def state_dir(config: Path, setting: str | None) -> Path:
 
 def read_setting(config: Path, key: str) -> str | None:
     """One top-level string, even from a config that would not load."""
-    source = Source(config, read_text(config))
+    text = read_text(config)
+    try:
+        source = Source(config, text)
+    except ConfigError:
+        source = Source(config, re.split(r"(?m)^\s*\[", text)[0])  # The keys above the first table may be sound.
     if not isinstance(value := source.data.get(key), str):
         return None
     variables = Variables.of(source)
