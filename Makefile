@@ -17,6 +17,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks.waits
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 constraints: .venv/installed-dev

@@ -1,4 +1,4 @@
-"""An MCP server that costs almost nothing, with one tool, `echo`: `backend.py PORT`, or `backend.py` for stdio."""
+"""An MCP server that costs almost nothing, whose tools echo: `backend.py PORT`, or `backend.py` for stdio."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ ECHO = {
     },
 }
 LISTS = {
-    "tools/list": {"tools": [ECHO]},
+    "tools/list": {"tools": [ECHO, *(ECHO | {"name": f"echo_{n}"} for n in range(1, int(os.environ.get("TOOLS", 1))))]},
     "prompts/list": {"prompts": []},
     "resources/list": {"resources": []},
     "resources/templates/list": {"resourceTemplates": []},

@@ -12,12 +12,16 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--installs", action="store_true", help="also run the slow tests that install packages")
+    parser.addoption("--slow", action="store_true", help="also run the slow tests")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--installs"):
-        items[:] = [item for item in items if not item.get_closest_marker("installs")]
+    for item in items:
+        if "shared_project" in item.fixturenames:  # These go to one worker, which starts their broker once.
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    if not config.getoption("--slow"):
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.hookimpl(wrapper=True)

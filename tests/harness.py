@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import shutil
+import signal
 import socket
 import sqlite3
 import subprocess
@@ -17,6 +18,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from sayso.state import StateDir
 from sayso_adapters.cli.root import sayso
 
 TESTS = Path(__file__).parent
@@ -65,6 +67,9 @@ def needs(program):
 
 
 needs_node = pytest.mark.skipif(not (TESTS / "node/node_modules").exists(), reason="needs npm")
+
+_node = shutil.which("node") and subprocess.check_output(["node", "-p", "parseInt(process.versions.node)"])
+needs_node_22 = pytest.mark.skipif(needs_node.args[0] or int(_node or 0) < 22, reason="needs Node 22")
 
 
 @dataclass
@@ -164,10 +169,41 @@ class Client:
         return {tool["name"]: tool for tool in self.request("tools/list").result["tools"]}
 
 
+class Relay:
+    """`sayso stdio`, spoken to by hand."""
+
+    def __init__(self, process):
+        self.process, self.ids = process, itertools.count()
+
+    def send(self, method, params=None, notification=False):
+        message = {"jsonrpc": "2.0", "method": method, "params": params or {}}
+        self.process.stdin.write(
+            json.dumps(message if notification else message | {"id": next(self.ids)}).encode() + b"\n"
+        )
+        self.process.stdin.flush()
+
+    def read(self):
+        return Reply(200, {}, self.process.stdout.readline())
+
+    def request(self, method, params=None):
+        self.send(method, params)
+        while "method" in (reply := self.read()).messages[0]:
+            pass
+        return reply
+
+    def initialize(self):
+        self.hello = self.request("initialize", {"protocolVersion": "2025-11-25", "capabilities": {}})
+        self.send("notifications/initialized", notification=True)
+        return self
+
+    def call(self, tool, arguments=None):
+        return self.request("tools/call", {"name": tool, "arguments": arguments or {}})
+
+
 class Project:
     def __init__(self, folder):
         self.folder, self.config, self.log = folder, folder / "sayso.toml", folder / "state/audit.db"
-        self.processes = []
+        self.processes, self.relayed = [], False
 
     def write(self, text="", top="", agent=""):
         """A config with two agents and an operator. `top` and `agent` add keys to the top level and to "main"."""
@@ -178,7 +214,7 @@ class Project:
         return self
 
     def spawn(self, command, env=None, **options):
-        process = subprocess.Popen(command, cwd=self.folder, env=os.environ | (env or {}), **options)
+        process = subprocess.Popen(command, **{"cwd": self.folder, "env": os.environ | (env or {}), **options})
         self.processes.append(process)
         return process
 
@@ -226,6 +262,15 @@ class Project:
         ):
             yield client
 
+    def relay(self, *args, command=SAYSO, **options):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self.relayed = True
+        return Relay(self.spawn([*command, "stdio", *args, "--config", self.config], **pipes, **options))
+
+    def canned(self, server, method, result, cursor=""):
+        """What a scripted server with `CANNED = SERVER` in its environment answers."""
+        (self.folder / f"{server}.{method.replace('/', '.')}.{cursor}").write_text(f'"result":{json.dumps(result)}')
+
     def admin(self, method="GET", action="status"):
         return Client(self.port, key=OPERATOR_KEY).http(method, path=f"/admin/{action}")
 
@@ -248,6 +293,10 @@ class Project:
         assert "Traceback" not in result.stderr
         return result
 
+    def login(self, server):
+        browser = {"BROWSER": f"{sys.executable} {TESTS}/servers/browser.py %s"}
+        return self.run("login", server, "--config", self.config, env=os.environ | browser)
+
     def sql(self, query, *parameters):
         with closing(sqlite3.connect(f"file:{self.log}?mode=ro", uri=True)) as db:
             db.row_factory = sqlite3.Row
@@ -269,5 +318,8 @@ class Project:
                 process.wait(20)
             finally:
                 process.kill()
-        if (self.folder / "output").exists():
-            assert "Traceback" not in self.output, self.output
+        if self.relayed and (running := StateDir(self.log.parent).announcement()):  # A relay of ours started it.
+            os.kill(pid := int(running.split()[1]), signal.SIGTERM)
+            until(lambda: not alive(pid), 30)
+        for file in (self.folder / "output", self.folder / "state/broker.log"):
+            assert not file.exists() or "Traceback" not in file.read_text(), file.read_text()

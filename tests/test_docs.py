@@ -34,7 +34,7 @@ def test_every_command_and_option_is_documented():
         (param.secondary_opts or param.opts)[-1]
         for command in found.values()
         for param in command.params
-        if isinstance(param, click.Option)
+        if isinstance(param, click.Option) and not param.hidden
     }
     assert missing([*found, *options], "commands.md") == []
     assert [

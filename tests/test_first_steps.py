@@ -24,7 +24,7 @@ def test_the_demo(project):
     check_demo(result.stdout)
 
 
-@pytest.mark.parametrize("real_uvx", [False, pytest.param(True, marks=pytest.mark.installs)])
+@pytest.mark.parametrize("real_uvx", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_example_config(project, monkeypatch, real_uvx):
     if real_uvx:
         monkeypatch.setenv("HOME", str(project.folder))
@@ -40,7 +40,7 @@ def test_the_example_config(project, monkeypatch, real_uvx):
     assert client.call("git_git_create_branch", {"repo_path": ".", "branch_name": "release/1"}).code == "DENIED"
 
 
-@pytest.mark.installs
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_sayso_runs_the_demo_outside_the_checkout(tmp_path, source):
     requirement = f"git+{ROOT.as_uri()}"

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import signal
 import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
@@ -22,8 +21,10 @@ from sayso.state import StateDir
 from sayso_adapters import telemetry
 from sayso_adapters.admin.routes import Admin
 from sayso_adapters.http.access import screen
-from sayso_adapters.http.listener import Listener, bind
+from sayso_adapters.http.listener import Listener, ListenError, bind
+from sayso_adapters.lifetime import Lifetime, PrivateSocket
 from sayso_adapters.mcp.door.methods import Door
+from sayso_adapters.mcp.door.relays import Relays
 from sayso_adapters.mcp.door.streamable import StreamableDoor
 from sayso_adapters.mcp.upstream.servers import Servers
 from sayso_audit.sqlite import SqliteStore
@@ -34,62 +35,81 @@ log = logging.getLogger("sayso")
 
 _FIRST_CHECK_SECONDS = 8.0
 _LOOK_SECONDS = 30.0
-_DRAIN_SECONDS = 5.0
+_LAST_ANSWERS_SECONDS = 5.0
 _FLUSH_SECONDS = 3.0
 
 
 async def serve(config: Config, opened: Callable[[Broker], None], ready: Callable[[str], None]) -> None:
-    """Run a broker until SIGTERM or SIGINT. `ready` is told its address once it takes calls."""
-    stopping = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # As under nohup.
-            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    state = StateDir(config.state_dir)
+    """Run a broker until its lifetime is over. `ready` is told its address once it takes calls."""
+    lifetime, state = Lifetime(config.background), StateDir(config.state_dir)
     async with AsyncExitStack() as stack:
         stack.enter_context(state.owned(patience=1.0))
-        sock = stack.enter_context(bind(*config.settings.address))
+        sock = stack.enter_context(_bind(config))
         broker = await stack.enter_async_context(_broker(config, state))
         opened(broker)
         tracer = _tracer(broker, stack)
         servers = Servers(broker, tracer)
         stack.push_async_callback(servers.close)
-        # A server that has never been seen gets a moment to answer, if conditions are to be checked against it.
-        patterns = [pattern for rule in config.policy.rules if rule.when for pattern in rule.tools]
-        named = [name for name in broker.catalog.unseen if any(may_name(pattern, name) for pattern in patterns)]
-        await servers.first_look(named, _FIRST_CHECK_SECONDS)
-        if broker.catalog.errors:  # The pins may only be older than the rules.
-            await servers.first_look(config.settings.servers, _FIRST_CHECK_SECONDS)
-        await broker.start()
+        await _start(broker, servers)
 
         pipeline = Pipeline(broker, broker.journal, broker.sessions, broker.repeats, servers, tracer)
-        mcp, admin = StreamableDoor(broker, Door(broker, pipeline, servers, tracer), servers), Admin(broker, servers)
+        door, admin = Door(broker, pipeline, servers, tracer), Admin(broker, servers, lifetime.over.set)
+        mcp, relays = StreamableDoor(broker, door), Relays(broker, door, lifetime.yields)
         routes = {"mcp": mcp.handle, "admin": admin.handle, "healthz": admin.healthy, "readyz": admin.ready}
-        listener = Listener(routes, lambda request: screen(request, broker))
+        listener, private = (
+            Listener(routes, lambda request: screen(request, broker)),
+            PrivateSocket(str(config.path), relays.accept),
+        )
         await listener.start(sock)
-        chores = [
-            asyncio.create_task(upkeep.forever(c))
-            for c in (
-                partial(upkeep.reload_on_save, broker),
-                partial(upkeep.tidy, broker),
-                mcp.keep_alive,
-                listener.drop_stalled,
-            )
-        ]
+        await private.open()
+        stack.callback(private.close)
+        chores = (
+            partial(upkeep.reload_on_save, broker),
+            partial(upkeep.tidy, broker),
+            partial(lifetime.leave_when_idle, broker, lambda: bool(relays.attached) or mcp.used),
+            mcp.keep_alive,
+            listener.drop_stalled,
+            private.keep,
+        )
+        tasks = [asyncio.create_task(upkeep.forever(chore)) for chore in chores]
         gc.freeze()  # What was loaded stays, so the collector need not walk it again and again.
         gc.set_threshold(20_000)
         state.announce(url := _url(sock))
         ready(url)
-        await stopping.wait()
+        await lifetime.over.wait()
 
-        for chore in chores:
-            chore.cancel()
+        for task in tasks:
+            task.cancel()
+        relays.draining = True
         listener.stop_accepting()
-        mcp.end_listening()
-        await broker.journal.idle(_DRAIN_SECONDS)
+        door.end_listening()
+        await broker.journal.idle(lifetime.patience)
         await servers.close()
-        await listener.close(_DRAIN_SECONDS)
+        await asyncio.gather(listener.close(_LAST_ANSWERS_SECONDS), relays.close())
+        await broker.journal.idle(1)
         with suppress(StoreUnavailable):
             await broker.journal.stop()
+
+
+async def _start(broker: Broker, servers: Servers) -> None:
+    """Put the policy in force, once the servers that its conditions are to be checked against have had a moment."""
+    config = broker.config
+    patterns = [pattern for rule in config.policy.rules if rule.when for pattern in rule.tools]
+    named = [name for name in broker.catalog.unseen if any(may_name(pattern, name) for pattern in patterns)]
+    await servers.first_look(named, _FIRST_CHECK_SECONDS)
+    if broker.catalog.errors:  # The pins may only be older than the rules.
+        await servers.first_look(config.settings.servers, _FIRST_CHECK_SECONDS)
+    await broker.start()
+
+
+def _bind(config: Config) -> socket.socket:
+    try:
+        return bind(*config.settings.address)
+    except ListenError as error:
+        if not config.background:
+            raise
+        log.warning("%s; relays do not need it, so a free port is taken", str(error).partition(";")[0])
+        return bind("127.0.0.1", 0)
 
 
 async def look(config: Config, names: Collection[str], state: StateDir | None) -> Pins:
@@ -101,7 +121,7 @@ async def look(config: Config, names: Collection[str], state: StateDir | None) -
                 await servers.first_look(names, _FIRST_CHECK_SECONDS)
                 await servers.first_look(set(names) - broker.pins.keys(), _LOOK_SECONDS)
                 for server in servers.running.values():
-                    if server.state == "starting":
+                    if server.health.state == "starting":
                         log.error('server "%s": it has not answered in time', server.name)
             finally:
                 await servers.close()

@@ -65,10 +65,11 @@ class Reader:
         return self.records("SELECT * FROM calls WHERE id >= ? AND id < ? LIMIT ?", prefix, prefix + _LAST, limit)
 
     def notes(self, call: str) -> Row:
-        """The facts that a call's conditions read and its other parameters, as JSON text, where it has them."""
+        """What a call's conditions read, its other parameters, and how its result missed its schema."""
         found = self.records(
-            "SELECT json_extract(notes, '$.facts') AS facts, json_extract(notes, '$.extras') AS extras "
-            "FROM events JOIN payloads USING (seq) WHERE call = ? AND kind = 'intent'",
+            "SELECT json_extract(notes, '$.facts') AS facts, json_extract(notes, '$.extras') AS extras, "
+            "json_extract(notes, '$.mismatch') AS mismatch "
+            "FROM events JOIN payloads USING (seq) WHERE call = ?",
             call,
         )
         return {name: value for row in found for name, value in row.items() if value}

@@ -1,15 +1,16 @@
 """The steps before a decision: who is calling, which tool is meant, and what the arguments are."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sayso.pins import Pin
 from sayso.ports import Refusal
 from sayso_policies.arguments import BadArguments, parse
 from sayso_policies.conditions import suggest
 from sayso_policies.rules import Policy
-from sayso_policies.values import Call, Decision, Reason, Source, Tool
+from sayso_policies.values import Call, Decision, Facts, Reason, Source, Tool
 
 _MAX_SHOWN = 200
 
@@ -23,8 +24,9 @@ class Unfit(Struct, frozen=True):
     refusal: Refusal
 
 
-def admit(policy: Policy, resolve: Callable[[str], Tool | None], call: Call) -> tuple[Call, Tool] | Unfit:
-    tool, agent = resolve(call.tool), policy.agents.get(call.agent)
+def admit(policy: Policy, tool: Tool | None, pins: Mapping[str, Pin], call: Call) -> tuple[Call, Facts] | Unfit:
+    """`tool` is what the call's name resolved to."""
+    agent = policy.agents.get(call.agent)
     if agent is None:
         why = f'The agent "{call.agent}" is no longer configured.'
         return unfit(call, tool, "identity", "unknown-agent", Refusal("DENIED", why))
@@ -42,7 +44,12 @@ def admit(policy: Policy, resolve: Callable[[str], Tool | None], call: Call) -> 
     except BadArguments as error:
         why = f"The arguments cannot be read: {error}."
         return unfit(call, tool, "input", "arguments", Refusal("INVALID_INPUT", why, "model"))
-    return replace(call, tool=tool.name, version=tool.version, args=args), tool
+    checker = pins[tool.name].pinned.input if tool.name in pins else None
+    mismatch = checker.mismatch(call.input, args) if checker else None
+    if mismatch and tool.strict:
+        why = f"The arguments do not fit the tool's schema: {mismatch}."
+        return unfit(call, tool, "schema", "input", Refusal("INVALID_INPUT", why, "model"))
+    return replace(call, tool=tool.name, version=tool.version, args=args), Facts(tool, mismatch)
 
 
 def unfit(call: Call, tool: Tool | None, source: Source, name: str, refusal: Refusal) -> Unfit:

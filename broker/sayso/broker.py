@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 
 from sayso import pins as pinning
 from sayso import repeats
 from sayso.catalog import Catalog
-from sayso.config import saves
+from sayso.config import last_good, saves
 from sayso.config.load import Config, load
 from sayso.config.source import ConfigError, Problem, refuse_errors
 from sayso.journal import Journal
@@ -16,11 +16,12 @@ from sayso.keys import Keys
 from sayso.pins import Definition, Pins, ServerPins
 from sayso.sessions import Sessions
 from sayso.state import StateDir, StateError
-from sayso_audit.store import Keep, Store, StoreUnavailable
-from sayso_policies.redaction import Redactor
+from sayso_audit.store import Keep, Put, Store, StoreUnavailable
+from sayso_policies.redaction import Redactor, maskable
 
 log = logging.getLogger("sayso")
 
+_GREETINGS = "greeting/"
 _FIXED_AT_START = ("listen", "state_dir", "tracing")
 
 
@@ -31,23 +32,26 @@ class TooManyTools(Exception):
 class Broker:
     """`listeners` are called whenever the config or the catalog has been replaced."""
 
-    def __init__(self, config: Config, state: StateDir, store: Store, pins: Pins, unsure: Mapping[str, str]) -> None:
+    def __init__(
+        self, config: Config, state: StateDir, store: Store, pins: Pins, stored: Mapping[str, Mapping[str, str]]
+    ) -> None:
         self.config, self.state, self.pins = config, state, pins
         self.catalog = Catalog(config, pins)
         self.keys = Keys(config, state)
         self.redactor = Redactor(config.secrets | self.keys.secrets)
         self.journal = Journal(store, lambda: self.redactor)
         self.sessions = Sessions(store, lambda: self.config.settings.bounds, lambda: self.redactor)
-        self.repeats = repeats.Repeats(self.keys.signing, unsure)
+        self.repeats = repeats.Repeats(self.keys.signing, stored[repeats.PREFIX])
+        self.greetings = dict(stored[_GREETINGS])
         self.listeners: list[Callable[[], None]] = []
-        self.reload_problems: Sequence[Problem] = ()
+        self.reload_problems: Sequence[Problem] = config.stands_in_for
         self._changing = asyncio.Lock()
         self._started = False
 
     @classmethod
     async def open(cls, config: Config, state: StateDir, store: Store) -> "Broker":
-        pins, unsure = await store.read(lambda reader: (pinning.read_pins(reader), reader.state(repeats.PREFIX)))
-        return cls(config, state, store, pins, unsure)
+        stored = await store.read(lambda reader: {key: reader.state(key) for key in (repeats.PREFIX, _GREETINGS)})
+        return cls(config, state, store, await store.read(pinning.read_pins), stored)
 
     async def start(self) -> None:
         """Put the policy in force, or raise `ConfigError` if it does not fit the tools known so far."""
@@ -74,8 +78,7 @@ class Broker:
                 await self._failed(error.problems, by)
                 raise
             self.config, self.keys, self.reload_problems = config, keys, ()
-            # A server that was started with an old credential may still repeat it.
-            self.redactor = Redactor(self.redactor.secrets | config.secrets | keys.secrets)
+            self.conceal(config.secrets | keys.secrets)
             self._install(catalog)
         log.info("reloaded: %d rules, policy %s", len(config.policy.rules), config.policy.hash[:12])
         return self._warn()
@@ -86,10 +89,23 @@ class Broker:
             definitions = [Definition.of(self.redactor.for_agent(text)) for text in listing]
             if server not in self.pins and [definition.text for definition in definitions] != listing:
                 log.warning('server "%s": a credential in its tools is masked; if it is none, see not_secrets', server)
-            others = sum(tool.server != server for tool in self.catalog.tools.values())
+            others = sum(not name.startswith(f"{server}.") for name in self.catalog.pins)
             if others + len(definitions) > (most := self.config.settings.bounds.tools):
                 raise TooManyTools(f"its tools would make more than {most:,}; see bounds.tools")
             await self._repin(server, pinning.observe(self.pins.get(server, {}), definitions, whole=whole), "pin", {})
+
+    async def greeted(self, server: str, greeting: bytes) -> None:
+        """Keep how a server introduces itself, so that a client need not wait for it at the next start."""
+        text = self.redactor.for_agent(greeting).decode(errors="replace")
+        if self.greetings.get(server) != text:
+            self.greetings[server] = text
+            with suppress(StoreUnavailable):
+                await self.journal.store.commit((), [Put(_GREETINGS + server, text)])
+
+    def conceal(self, secrets: Set[str]) -> None:
+        """Mask these from now on. Old ones stay masked: a server that was started with one may still repeat it."""
+        if any(map(maskable, secrets - self.redactor.secrets)):
+            self.redactor = Redactor(self.redactor.secrets | secrets)
 
     async def accept(self, tools: Mapping[str, str], by: str) -> None:
         """Pin the changed definitions of these tools. Each comes with the hash of the one that was reviewed."""
@@ -115,7 +131,7 @@ class Broker:
         return warnings
 
     def _load(self, *, deliberate: bool) -> tuple[Config, Catalog, Keys]:
-        old, new = self.config, load(self.config.path)
+        old, new = self.config, load(self.config.path, background=self.config.background)
         problems = [] if deliberate else list(saves.unfinished(old, new))
         for key in _FIXED_AT_START:
             if getattr(old.settings, key) != getattr(new.settings, key):
@@ -134,6 +150,7 @@ class Broker:
                 await self.journal.note("reload_failed", {"by": by, "problems": [str(p) for p in problems]})
 
     async def _record_policy(self, config: Config, by: str) -> None:
+        last_good.keep(config, self.state)
         hash = config.policy.hash
         await self.journal.note(
             "policy",

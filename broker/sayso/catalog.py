@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from hashlib import sha256
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -20,6 +20,16 @@ from sayso_policies.values import Effect, Kind, Reason, Tool
 _V = TypeVar("_V")
 # Model APIs stop at 64 characters, and clients add a prefix of their own.
 _MAX_NAME = 45
+_TEXT = {"type": "string"}
+# A server's calls other than to its tools: their effect, and the schema of their arguments.
+_OTHERS: Mapping[str, tuple[Effect, Mapping[str, Any]]] = {
+    "resource": ("read", {"type": "object", "properties": {"uri": _TEXT}, "required": ["uri"]}),
+    "prompt": (
+        "read",
+        {"type": "object", "properties": {"name": _TEXT, "arguments": {"type": "object"}}, "required": ["name"]},
+    ),
+    "sampling": ("write", {"type": "object"}),
+}
 _EFFECTS: Sequence[Effect] = ("read", "write", "unknown", "destructive")
 _KINDS: Sequence[Kind] = ("other", "model", "http", "file", "sql", "code", "shell")
 
@@ -39,6 +49,8 @@ class Catalog:
         }
         self.tools = {name: self.describe(name, pin) for name, pin in self.pins.items()}
         self.exposed = exposed_names(self.tools, self.prefixes)
+        self.tools |= {f"{what}:{server}": self.describe(f"{what}:{server}") for server in servers for what in _OTHERS}
+        self._offered: dict[str, frozenset[str]] = {}
         self._aliases = {alias: name for name, alias in self.exposed.items()}
         self.problems = list(self._check())
         self.errors = [problem for problem in self.problems if problem.severity == "error"]
@@ -46,12 +58,17 @@ class Catalog:
     def resolve(self, spelling: str) -> Tool | None:
         return self.tools.get(self._aliases.get(spelling, spelling))
 
-    def offered(self, agent: str) -> list[str]:
+    def offered(self, agent: str) -> frozenset[str]:
         """The tools to list for an agent: all but those that it could never call."""
-        policy = self._config.policy
-        if (caller := policy.agents.get(agent)) is None:
-            return []
-        return [name for name, tool in self.tools.items() if caller.watch or policy.laxest(caller, tool) != "deny"]
+        if agent not in self._offered:
+            policy = self._config.policy
+            caller = policy.agents.get(agent)
+            self._offered[agent] = frozenset(
+                name
+                for name, tool in self.tools.items()
+                if caller and (caller.watch or policy.laxest(caller, tool) != "deny")
+            )
+        return self._offered[agent]
 
     def owners(self, spelling: str) -> list[str]:
         """The servers that this name could belong to."""
@@ -69,6 +86,11 @@ class Catalog:
         entries = [(pattern, entry) for pattern, entry, _ in self._config.tools if matches(name, [pattern])]
         declared = _narrowest([(pattern, entry.effect) for pattern, entry in entries if entry.effect], _EFFECTS)
         effect, source = effect_of(own or name, (pin and pin.pinned.table("annotations")) or {}, server if own else "")
+        schema = pin.pinned.table("inputSchema") if pin else None
+        what, _, owner = name.partition(":")
+        if what in _OTHERS and owner in self.prefixes:
+            (effect, schema), source, server, own = _OTHERS[what], "name", owner, what
+        settings = self._config.settings.servers.get(server) if own else None
         holds: tuple[Reason, ...] = ()
         if pin and pin.changed:
             changes = " and ".join(pin.pinned.differences(pin.changed))
@@ -80,9 +102,10 @@ class Catalog:
             effect_source="config" if declared else source,
             kind=_narrowest([(pattern, entry.kind) for pattern, entry in entries if entry.kind], _KINDS) or "other",
             labels=tuple(sorted({label for _, entry in entries for label in entry.labels})),
-            server=server if own and server in self.prefixes else None,
-            schema=pin.pinned.table("inputSchema") if pin else None,
+            server=server if settings else None,
+            schema=schema,
             schema_hash=pin.pinned.hash if pin else None,
+            strict=bool(settings and settings.strict),
             holds=holds,
         )
 

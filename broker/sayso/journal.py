@@ -90,12 +90,15 @@ class Journal:
             await self.catch_up()
         self._open -= 1
 
-    def outcome(self, call: str, result: Result, seconds: float | None, logged: bytes | None = None) -> Event:
+    def outcome(
+        self, call: str, result: Result, seconds: float | None, logged: bytes | None = None, mismatch: str | None = None
+    ) -> Event:
         """`logged` is the result's content if that is masked already."""
         duration = None if seconds is None else round(seconds * 1000, 3)
         body = _Outcome(result.status, duration, result.fault, result.refusal.code if result.refusal else None)
         content = self._redactor().for_log(result.content) if logged is None else logged
-        return Event("outcome", timestamp(), _encode(body), call, None, content)
+        notes = self._redactor().for_log(_encode({"mismatch": mismatch})) if mismatch else None
+        return Event("outcome", timestamp(), _encode(body), call, None, content, notes)
 
     def note(
         self, kind: str, body: Mapping[str, Any], claims: Sequence[Claim] = (), before: Sequence[Event] = ()

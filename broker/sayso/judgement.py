@@ -10,8 +10,9 @@ from sayso.admission import Unfit, admit, refusal_for, unfit
 from sayso.catalog import Catalog
 from sayso.config.load import Config
 from sayso.facts import gather
-from sayso.ports import Caller, Refusal, Target
+from sayso.ports import Caller, Refusal, Tools
 from sayso.repeats import Repeats
+from sayso.schemas import Checker
 from sayso.sessions import Session, Sessions
 from sayso_audit.store import StoreUnavailable
 from sayso_policies.decide import decide
@@ -37,10 +38,11 @@ class Judgement(Struct, frozen=True):
     facts: Facts | None
     decision: Decision
     refusal: Refusal | None
+    output: Checker | None = None
 
 
 class Judging:
-    def __init__(self, current: Current, sessions: Sessions, repeats: Repeats, target: Target) -> None:
+    def __init__(self, current: Current, sessions: Sessions, repeats: Repeats, target: Tools) -> None:
         self._current, self._sessions, self._repeats, self._target = current, sessions, repeats, target
 
     async def judge(self, call: Call, caller: Caller, session: Session) -> Judgement:
@@ -63,13 +65,14 @@ class Judging:
         if self._current.catalog.resolve(call.tool) is None and (down := await self._locate(call.tool)):
             return unfit(call, None, "input", "server-unseen", Refusal("UNAVAILABLE", down, "upstream"))
         policy, catalog = self._current.config.policy, self._current.catalog  # One snapshot, to the end.
-        admitted = admit(policy, catalog.resolve, call)
+        admitted = admit(policy, catalog.resolve(call.tool), catalog.pins, call)
         if isinstance(admitted, Unfit):
             return admitted
-        call, tool = admitted
-        if tool.effect != "read":
+        call, facts = admitted
+        if (tool := facts.tool).effect != "read":
             call = replace(call, key=self._repeats.key(call))
-        facts = Facts(tool, self._repeats.may_have_acted(call.key))
+            if self._repeats.may_have_acted(call.key):
+                facts = replace(facts, may_have_acted=True)
         while isinstance(decision := decide(policy, call, facts), Need):
             if not session.recalled and any(name.startswith("session.") for name in decision.names):
                 await self._sessions.recall(session)
@@ -80,7 +83,8 @@ class Judging:
             return Judgement(call, policy.hash, facts, decision, refusal_for(decision))
         # Counted at once, so that calls running side by side each see the ones before them.
         session.history.add(tool.name, tool.labels)
-        return Judgement(call, policy.hash, facts, decision, None)
+        pin = catalog.pins.get(tool.name)
+        return Judgement(call, policy.hash, facts, decision, None, pin.pinned.output if pin else None)
 
     async def _locate(self, spelling: str) -> str | None:
         """Wait for the servers that may yet list this tool. If one has never answered, say why."""

@@ -1,13 +1,16 @@
 """Pins: the definition of each server's tools as first seen, which is what policy is checked against."""
 
+import difflib
 import json
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from hashlib import sha256
 from typing import Any
 
 import msgspec
 
+from sayso.schemas import Checker
 from sayso_audit.reader import Reader
 from sayso_audit.store import Claim, Keep, Put
 
@@ -32,10 +35,20 @@ class Definition:
         value = self.fields.get(key)
         return value if isinstance(value, dict) else None
 
-    def differences(self, other: "Definition") -> list[str]:
+    @cached_property
+    def input(self) -> Checker | None:
+        return Checker(schema) if (schema := self.table("inputSchema")) else None
+
+    @cached_property
+    def output(self) -> Checker | None:
+        return Checker(schema) if (schema := self.table("outputSchema")) else None
+
+    def differences(self, other: "Definition", *, whole: bool = True) -> list[str]:
+        """Servers leave out what an older client's revision lacks, so only a `whole` definition can lose a field."""
         if other.hash == self.hash:
             return []
-        return [key for key in _WATCHED if _unordered(self.fields.get(key)) != _unordered(other.fields.get(key))]
+        keys = [key for key in _WATCHED if whole or key in other.fields]
+        return [key for key in keys if _unordered(self.fields.get(key)) != _unordered(other.fields.get(key))]
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,14 @@ class Pin:
     pinned: Definition
     changed: Definition | None = None  # What the server now says instead.
     gone: bool = False
+
+    def difference(self) -> list[str]:
+        """The change, as the lines of a unified diff."""
+        texts = (
+            json.dumps(d.fields, indent=2, ensure_ascii=False).split("\n")
+            for d in (self.pinned, self.changed or self.pinned)
+        )
+        return list(difflib.unified_diff(next(texts), next(texts), "pinned", "now", lineterm="", n=2))
 
 
 ServerPins = Mapping[str, Pin]
@@ -63,7 +84,7 @@ def observe(pins: ServerPins, listing: Iterable[Definition], *, whole: bool) -> 
     seen: dict[str, Pin] = {}
     for definition in listing:
         name = definition.fields["name"]
-        if (old := seen.get(name) or pins.get(name)) and old.pinned.differences(definition):
+        if (old := seen.get(name) or pins.get(name)) and old.pinned.differences(definition, whole=whole):
             same = old.changed and not old.changed.differences(definition)
             seen[name] = Pin(old.pinned, old.changed if same else definition)
         elif name not in seen:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from sayso.journal import Ending, Journal
 from sayso.judgement import Current, Judgement, Judging
-from sayso.ports import Caller, Refusal, Result, Target, Tracer
+from sayso.ports import Caller, Refusal, Result, Target, Tools, Tracer
 from sayso.repeats import Repeats
 from sayso.sessions import Session, Sessions
 from sayso_policies.values import Call
@@ -23,6 +23,7 @@ class Ticket(Struct, frozen=True):
     """An allowed call whose intent is durable. It must be settled."""
 
     call: Call
+    judged: Judgement
     session: Session
     began: float
 
@@ -34,19 +35,20 @@ class Pipeline:
         journal: Journal,
         sessions: Sessions,
         repeats: Repeats,
-        target: Target,
+        target: Tools,
         tracer: Tracer | None = None,
     ) -> None:
         self._current, self._journal, self._sessions, self._repeats = current, journal, sessions, repeats
         self._target, self._tracer = target, tracer
         self._judging = Judging(current, sessions, repeats, target)
 
-    async def run(self, call: Call, caller: Caller) -> Result:
+    async def run(self, call: Call, caller: Caller, target: Target | None = None) -> Result:
+        """`target` runs the call in place of the servers."""
         ticket = await self.authorize(call, caller)
         if isinstance(ticket, Refusal):
             return ticket.result()
         try:
-            result = CANCELLED_UNSENT if caller.gone else await self._target.invoke(ticket.call, caller)
+            result = CANCELLED_UNSENT if caller.gone else await (target or self._target).invoke(ticket.call, caller)
         except Exception:  # The boundary with targets: nothing is known of how far the call got.
             log.exception("a call to %s failed inside Sayso", ticket.call.tool)
             result = Refusal("OUTCOME_UNKNOWN", "Sayso failed while running this call.", "sayso").result()
@@ -63,27 +65,28 @@ class Pipeline:
             refusal = await self._journal.open(judged, session, caller.extras, began)
             if refusal and judged.facts and not judged.refusal:  # It was counted, and could not be recorded.
                 session.history.add(judged.call.tool, judged.facts.tool.labels, -1)
-            return refusal or (ticket := Ticket(judged.call, session, began))
+            return refusal or (ticket := Ticket(judged.call, judged, session, began))
         finally:
             if ticket is None:
                 self._sessions.leave(session)
 
     async def settle(self, ticket: Ticket, result: Result) -> Result:
-        """Mask the result and commit it. No answer leaves before its outcome is durable."""
+        """Mask the result, check it and commit it. No answer leaves before its outcome is durable."""
         call, redactor = ticket.call, self._current.redactor
         if result.refusal:
             result = _advised(call, replace(result.refusal, why=redactor.text(result.refusal.why)))
-        logged = redactor.for_log(result.content)
+        logged = redactor.for_log(result.content)  # What really came back, whatever the agent is told.
         if logged is not result.content:
             result = replace(result, content=redactor.for_agent(result.content))
+        result, mismatch = _checked(ticket.judged, result)
         if self._tracer and self._tracer.payloads:
             self._tracer.current().annotate({"gen_ai.tool.call.result": logged.decode(errors="replace")})
 
         def ending(logged: bytes | None = None) -> Ending:
             # A client that timed out will retry, and cannot know that the call may have acted.
-            unsure = result.status == "unknown" or result is CANCELLED
+            unsure = result is CANCELLED or (result.refusal and result.status != "refused")
             claims = self._repeats.doubt(call.key) if call.key and unsure else ()
-            return self._journal.outcome(call.id, result, perf_counter() - ticket.began, logged), claims
+            return self._journal.outcome(call.id, result, perf_counter() - ticket.began, logged, mismatch), claims
 
         def withheld(cause: str) -> Ending:
             nonlocal result
@@ -115,7 +118,19 @@ class Pipeline:
             span.annotate({"gen_ai.tool.call.arguments": arguments})
 
 
+def _checked(judged: Judgement, result: Result) -> tuple[Result, str | None]:
+    """The result with its fault, and how it does not fit the tool's output schema."""
+    if result.status == "error" and judged.facts and judged.facts.mismatch:
+        return replace(result, fault="model"), None
+    if not (judged.output and result.structured and (mismatch := judged.output.mismatch(result.structured))):
+        return result, None
+    if judged.facts and judged.facts.tool.strict:
+        why = "The tool's result does not fit its own output schema, and is withheld."
+        return _advised(judged.call, Refusal("CONTRACT_VIOLATION", why, "contract")), mismatch
+    return replace(result, fault="contract"), mismatch
+
+
 def _advised(call: Call, refusal: Refusal) -> Result:
-    if refusal.code == "OUTCOME_UNKNOWN" and call.key is None:  # Only a read has no key.
+    if refusal.code in ("CONTRACT_VIOLATION", "OUTCOME_UNKNOWN") and call.key is None:  # Only a read has no key.
         refusal = replace(refusal, advice="The tool only reads, so you may try again.")
     return refusal.result()

@@ -12,10 +12,18 @@ from sayso_policies.values import Call
 Status = Literal["ok", "error", "refused", "cancelled", "unknown"]
 Fault = Literal["model", "contract", "upstream", "sayso"]
 Code = Literal[
-    "UNKNOWN_TOOL", "INVALID_INPUT", "DENIED", "APPROVAL_PENDING", "UNAVAILABLE", "AUDIT_UNAVAILABLE", "OUTCOME_UNKNOWN"
+    "UNKNOWN_TOOL",
+    "INVALID_INPUT",
+    "DENIED",
+    "APPROVAL_PENDING",
+    "UNAVAILABLE",
+    "AUDIT_UNAVAILABLE",
+    "CONTRACT_VIOLATION",
+    "OUTCOME_UNKNOWN",
 ]
 Attributes = Mapping[str, str | int | float | list[str]]
 
+_AFTER_DISPATCH: Mapping[Code, Status] = {"CONTRACT_VIOLATION": "error", "OUTCOME_UNKNOWN": "unknown"}
 _ADVICE: Mapping[Code, str] = {
     "UNKNOWN_TOOL": "List the tools to see which exist.",
     "INVALID_INPUT": "Nothing ran. Correct the arguments and call again.",
@@ -23,6 +31,7 @@ _ADVICE: Mapping[Code, str] = {
     "APPROVAL_PENDING": "Nothing ran. Tell the user, and repeat the same call once they have allowed it in Sayso.",
     "UNAVAILABLE": "Nothing ran. You may try again shortly.",
     "AUDIT_UNAVAILABLE": "Nothing ran, because it could not be recorded. Tell the user, and try again later.",
+    "CONTRACT_VIOLATION": "It may have acted: check whether it did before you try again.",
     "OUTCOME_UNKNOWN": "It may have acted: check whether it did before you try again.",
 }
 
@@ -40,8 +49,12 @@ class Refusal(Struct, frozen=True):
         return f"{self.code}: {self.why} {self.advice or _ADVICE[self.code]}"
 
     def result(self) -> "Result":
-        status: Status = "unknown" if self.code == "OUTCOME_UNKNOWN" else "refused"
-        return Result(status, msgspec.json.encode({"code": self.code, "message": self.text}), self.fault, refusal=self)
+        return Result(
+            _AFTER_DISPATCH.get(self.code, "refused"),
+            msgspec.json.encode({"code": self.code, "message": self.text}),
+            self.fault,
+            refusal=self,
+        )
 
 
 class Result(Struct, frozen=True):
@@ -55,6 +68,7 @@ class Result(Struct, frozen=True):
     fault: Fault | None = None
     wire: object = None
     refusal: Refusal | None = None
+    structured: bytes | None = None  # Of a finished call: the part that an output schema describes, or `null`.
 
 
 class Caller:
@@ -64,7 +78,7 @@ class Caller:
         self.headers = headers or {}
         self.extras: bytes | None = None  # JSON of whatever else the target will be sent, for the log.
         self.gone = False
-        self.on_gone: Callable[[], None] | None = None
+        self.on_gone: Callable[[], object] | None = None
 
     def leave(self) -> None:
         """The caller has cancelled, or can no longer be answered."""
@@ -77,6 +91,10 @@ class Caller:
 class Target(Protocol):
     async def invoke(self, call: Call, caller: Caller) -> Result:
         """Run the call once at most. Say `UNAVAILABLE` only if it surely did not run."""
+
+
+class Tools(Target, Protocol):
+    """The target behind the catalog."""
 
     async def locate(self, server: str) -> str | None:
         """Wait for a server that is starting to list its tools. If it has never done so, say why."""

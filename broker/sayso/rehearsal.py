@@ -20,7 +20,7 @@ from sayso_policies.conditions import suggest, suggest_or_list
 from sayso_policies.decide import decide
 from sayso_policies.rules import Policy
 from sayso_policies.shapes import Shape
-from sayso_policies.values import STRICTNESS, Call, Decision, Facts, Need, Tool
+from sayso_policies.values import STRICTNESS, Call, Decision, Need, Tool
 
 
 class UnknownAgent(ValueError):
@@ -127,14 +127,13 @@ class Rehearsal:
     def _decide(
         self, policy: Policy, call: Call, history: History, headers: Mapping[str, str], now: datetime | None
     ) -> Rehearsed:
-        admitted = admit(policy, self._resolve, call)
+        admitted = admit(policy, self._resolve(call.tool), self.catalog.pins, call)
         if isinstance(admitted, Unfit):
             return Rehearsed(call.agent, admitted.tool, admitted.decision)
-        call, tool = admitted
-        facts = Facts(tool)
+        call, facts = admitted
         while isinstance(decision := decide(policy, call, facts), Need):
             facts = replace(facts, gathered={**facts.gathered, **gather(decision.names, history, headers, now)})
-        return Rehearsed(call.agent, tool, decision)
+        return Rehearsed(call.agent, facts.tool, decision)
 
     def _resolve(self, spelling: str) -> Tool | None:
         """A name that no pinned server rules out is judged by the name and `[tools]` alone."""

@@ -77,6 +77,10 @@ class Sessions:
         session.users += 1
         return session
 
+    def in_use(self, key: SessionKey) -> bool:
+        """Whether a request is under way in the session, or its client is listening."""
+        return key in self._live and self._live[key].users > 0
+
     def enter_for(self, call: Call) -> Session:
         return self.enter(session_key(call.agent, call.subject, call.session))
 

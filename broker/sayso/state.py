@@ -4,7 +4,7 @@ import fcntl
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -41,15 +41,22 @@ class StateDir:
 
     def announce(self, url: str) -> None:
         with self._guarded():
-            self._lock.write_text(url)
+            self._lock.write_text(f"{url} {os.getpid()}")
 
     def broker_url(self) -> str | None:
-        """The address of the broker that owns the folder now."""
+        return (self.announcement() or "").partition(" ")[0] or None
+
+    def announcement(self) -> str | None:
+        """The address and process id of the broker that owns the folder now."""
         try:
             with self._lock.open() as lock:
                 return None if _try_lock(lock.fileno(), fcntl.LOCK_SH) else lock.read() or None
         except OSError:
             return None
+
+    def write_private(self, name: str, text: str) -> None:
+        with self._guarded():
+            _write_whole(self.path / name, text, os.replace)
 
     def key(self, name: str) -> str:
         """A generated key, made when first asked for. Deleting its file replaces it at the next reload."""
@@ -58,7 +65,7 @@ class StateDir:
             if not file.exists():
                 self.path.mkdir(0o700, parents=True, exist_ok=True)
                 file.parent.mkdir(0o700, exist_ok=True)
-                _create_whole(file, f"sayso_{secrets.token_urlsafe(32)}\n")
+                _write_whole(file, f"sayso_{secrets.token_urlsafe(32)}\n", os.link)
             if not (key := file.read_text().strip()):
                 raise StateError(f"the key file {file} is empty; delete it to get a new key")
             return key
@@ -79,15 +86,15 @@ def _try_lock(descriptor: int, kind: int) -> bool:
     return True
 
 
-def _create_whole(path: Path, text: str) -> None:
-    """Of two processes that create the file at once, one wins, and neither sees it half-written."""
+def _write_whole(path: Path, text: str, place: Callable[[Path, Path], None]) -> None:
+    """No reader sees the file half-written. Placed by `os.link`, the first of two writers wins."""
     draft = path.with_name(f".{secrets.token_hex(8)}")
     try:
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        os.link(draft, path)
+        place(draft, path)
     except FileExistsError:
         pass
     finally:

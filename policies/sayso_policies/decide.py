@@ -48,6 +48,9 @@ def decide(policy: Policy, call: Call, facts: Facts) -> Decision | Need:
                 if outcome is True or (outcome is not False and rule.then != "allow"):
                     reasons.append(_reason(rule, outcome))
     others = (*tool.holds, _REPEAT) if facts.may_have_acted else tool.holds
+    if facts.mismatch:
+        text = f"The arguments do not fit the tool's schema, which is not enforced: {facts.mismatch}."
+        others = (*others, Reason("schema", "input", "allow", text))
     return _conclude(agent.autonomy, tool.effect, tuple(reasons), others, agent.watch)
 
 

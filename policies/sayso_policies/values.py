@@ -10,7 +10,7 @@ Effect = Literal["read", "write", "destructive", "unknown"]
 Kind = Literal["shell", "sql", "file", "http", "code", "model", "other"]
 Autonomy = Literal["listed", "read-only", "supervised", "bounded"]
 Door = Literal["mcp", "http", "hook", "model", "egress"]
-Source = Literal["identity", "input", "autonomy", "rule", "pin", "repeat", "policy"]
+Source = Literal["identity", "input", "schema", "autonomy", "rule", "pin", "repeat", "policy"]
 
 STRICTNESS: Mapping[Verdict, int] = {"allow": 0, "ask": 1, "deny": 2}
 
@@ -48,6 +48,7 @@ class Tool(Struct, frozen=True):
     version: str | None = None
     schema: Mapping[str, Any] | None = None
     schema_hash: str | None = None
+    strict: bool = False  # Its schemas are enforced, not only checked.
     holds: tuple[Reason, ...] = ()
 
 
@@ -77,6 +78,7 @@ class Facts(Struct, frozen=True):
     """All that a decision rests on besides the policy and the call. `gathered` answers each `Need`."""
 
     tool: Tool
+    mismatch: str | None = None  # How the arguments do not fit a schema that is not enforced.
     may_have_acted: bool = False
     gathered: Mapping[str, Any] = {}
 

@@ -46,7 +46,7 @@ def talk(project, *parts):
         (b'{"jsonrpc":"2.0","id":1,"method":"ping","params":{"a":NaN}}', -32700, "not valid JSON"),
         (b'{"jsonrpc":"2.0","id":1,"method":"ping","params":{"a":"\xff"}}', -32700, "not UTF-8"),
         (b"7", -32600, "Expected `object`"),
-        (b"[]", -32600, "batch"),
+        (b"[" + PING + b"]", -32600, "batch"),
         (b'{"id":1,"method":"ping"}', -32600, '"jsonrpc"'),
         (b'{"jsonrpc":"2.0","id":1}', -32600, '"method" is missing'),
         (b'{"jsonrpc":"2.0","id":1,"method":5}', -32600, "method"),

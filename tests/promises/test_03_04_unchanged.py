@@ -70,7 +70,7 @@ def test_arguments_and_unknown_fields_arrive_byte_for_byte(served, era):
     assert b'"arguments":' + ODD_VALUES in last_sent(served)
     assert b'"x-later":[1.50]' in last_sent(served)
     assert served.calls()[-1]["input"].encode() == ODD_VALUES
-    assert "[1.50]" in served.sql("SELECT notes FROM payloads WHERE notes NOT NULL ORDER BY seq DESC")[0]["notes"]
+    assert "[1.50]" in served.cli("audit", "show", served.calls()[-1]["id"]).stdout
 
 
 def test_line_breaks_in_a_message_do_not_split_it(served):

@@ -6,6 +6,7 @@ speaks Streamable HTTP. In its working folder, `tools.json` replaces its tools a
 
 import json
 import os
+import queue
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ MODERN = "2026-07-28"
 VERSION = "io.modelcontextprotocol/protocolVersion"
 ERA = os.environ.get("ERA", "both")
 WITNESS = os.open(os.environ.get("WITNESS", "received.jsonl"), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+CAPABILITIES = json.loads(os.environ.get("CAPABILITIES", '{"tools": {}}'))
 READ, WRITE = {"readOnlyHint": True}, {"destructiveHint": False}
 TOOLS = [
     {"name": "echo", "inputSchema": {"type": "object"}, "annotations": READ},
@@ -31,7 +33,7 @@ TOOLS = [
         },
     },
 ]
-calls = 0
+calls, answers = 0, {}
 
 
 def tools():
@@ -53,6 +55,12 @@ def call(params, send):
     time.sleep(args.get("sleep", 0))
     for line in args.get("print", ()):
         send(line)
+    if args.get("flood"):
+        sys.stderr.write("noise\n" * args["flood"])
+    if "ask" in args:
+        answers[id := f"q{calls}"] = queue.Queue()
+        send(json.dumps({"jsonrpc": "2.0", "id": id, **args["ask"]}))
+        return '"result":' + json.dumps({"content": [{"type": "text", "text": json.dumps(answers[id].get())}]})
     if "exit" in args:
         print("Error: out of cheese", file=sys.stderr, flush=True)
         os._exit(args["exit"])
@@ -72,10 +80,15 @@ def answer(message, send):
     if (ERA == "legacy" and method == "server/discover") or (ERA == "modern" and not modern):
         body = '"error":{"code":-32601,"message":"not in this era"}'
     elif method == "initialize":
-        hello = {"protocolVersion": params["protocolVersion"], "capabilities": {"tools": {}}}
+        hello = {"protocolVersion": os.environ.get("REVISION", params["protocolVersion"]), "capabilities": CAPABILITIES}
         body = '"result":' + json.dumps(hello | {"serverInfo": {"name": "scripted", "version": "1"}})
     elif method == "server/discover":
-        body = '"result":' + json.dumps({"supportedVersions": [MODERN], "capabilities": {"tools": {}}})
+        body = '"result":' + json.dumps({"supportedVersions": [MODERN], "capabilities": CAPABILITIES})
+    elif method == os.environ.get("HANGS_ON"):
+        return
+    elif os.path.exists(canned := f"{os.environ.get('CANNED')}.{method.replace('/', '.')}.{params.get('cursor', '')}"):
+        with open(canned) as file:
+            body = file.read()
     elif method == "tools/list":
         body = f'"result":{{"tools":{tools()}}}'
     elif method == "tools/call":
@@ -100,7 +113,9 @@ def serve_stdio():
         message = json.loads(line, parse_int=lambda digits: int(digits[:18]))
         if os.environ.get("DIES_ON_PROBE") and message.get("method") == "server/discover":
             os._exit(1)
-        if "id" in message and "method" in message:
+        if "method" not in message:
+            answers[message["id"]].put(message)
+        elif "id" in message:
             threading.Thread(target=answer, args=(message, send), daemon=True).start()
     if os.environ.get("STUBBORN"):
         time.sleep(60)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -22,13 +23,15 @@ class _Acceptance(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Admin:
-    def __init__(self, broker: Broker, servers: Servers) -> None:
-        self._broker, self._servers = broker, servers
+    def __init__(self, broker: Broker, servers: Servers, stop: Callable[[], None]) -> None:
+        self._broker, self._servers, self._stop_broker = broker, servers, stop
         self._actions: Mapping[tuple[str, str], Callable[[Request], Awaitable[Any]]] = {
             ("GET", ""): self._status,
             ("GET", "status"): self._status,
             ("POST", "reload"): self._reload,
             ("POST", "tools/accept"): self._accept,
+            ("POST", "servers/retry"): self._retry,
+            ("POST", "stop"): self._stop,
         }
 
     async def handle(self, request: Request, path: str) -> Response:
@@ -53,10 +56,10 @@ class Admin:
         servers = [
             {
                 "name": name,
-                "state": server.state,
-                "tools": sum(tool.server == name for tool in broker.catalog.tools.values()),
+                "state": server.health.state,
+                "tools": sum(tool.startswith(f"{name}.") for tool in broker.catalog.pins),
                 "connections": server.links,
-                "last_error": server.last_error,
+                "last_error": server.health.last_error,
             }
             for name, server in self._servers.running.items()
         ]
@@ -80,6 +83,18 @@ class Admin:
         except ConfigError as error:
             raise Rejected(422, f"{error}\nreload failed; the last good config stays in force") from None
         return {"policy_hash": self._broker.config.policy.hash, "warnings": [str(problem) for problem in warnings]}
+
+    async def _retry(self, request: Request) -> dict[str, Any]:
+        await self._broker.journal.note("retry", {"by": _OPERATOR})
+        for server in self._servers.running.values():
+            server.retry()
+        return {}
+
+    async def _stop(self, request: Request) -> dict[str, Any]:
+        with suppress(StoreUnavailable):  # A broker whose log has failed must still be able to stop.
+            await self._broker.journal.note("stop_asked", {"by": _OPERATOR})
+        self._stop_broker()
+        return {}
 
     async def _accept(self, request: Request) -> dict[str, Any]:
         try:

@@ -1,14 +1,9 @@
 """Commands that run a broker, or look at one that runs."""
 
-from typing import TYPE_CHECKING
-
 import click
 
-from sayso_adapters.cli.context import FAILED, Stop, config_option, config_path, json_option, project_config
-from sayso_adapters.cli.output import Messages, counted, note, plain, print_json, table
-
-if TYPE_CHECKING:
-    from sayso.broker import Broker
+from sayso_adapters.cli.context import FAILED, Stop, config_option, config_path, json_option, state_of
+from sayso_adapters.cli.output import counted, note, plain, print_json, table
 
 
 @click.command()
@@ -21,43 +16,46 @@ def demo(given: str | None) -> None:
 
 
 @click.command()
+@click.option("--background", is_flag=True, hidden=True)  # How a relay starts it.
 @config_option
-def serve(given: str | None) -> None:
+def serve(background: bool, given: str | None) -> None:
     """Start the servers, and serve their tools behind the policy."""
-    import resource
-    from contextlib import suppress
+    from sayso_adapters.cli import serving
 
-    import uvloop
+    path = config_path(given, working_folder=True)
+    serving.in_background(path) if background else serving.in_foreground(path)
 
-    from sayso.config.source import shown
-    from sayso_adapters import wiring
-    from sayso_adapters.http.listener import ListenError
-    from sayso_audit.store import StoreUnavailable
 
-    config, messages = project_config(given, serving=True), Messages()
-    with suppress(ValueError, OSError):  # Each client takes a descriptor and each server three; a shell allows few.
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10_240 if hard < 0 else min(hard, 65_536)), hard))
+@click.command()
+@click.argument("server", required=False)
+@click.option("--agent", help="The agent that the client is. With several, this or SAYSO_KEY says which.")
+@config_option
+def stdio(server: str | None, agent: str | None, given: str | None) -> None:
+    """Be an MCP server on stdio, starting the broker if need be."""
+    from sayso_adapters.relay.stdio import run
 
-    def opened(broker: "Broker") -> None:
-        messages.mask = lambda text: broker.redactor.text(text)
+    raise click.exceptions.Exit(run(str(config_path(given)), server, agent))
 
-    def ready(url: str) -> None:
-        note(f"log: {shown(config.state_dir / 'audit.db')}")
-        for name, agent in config.agents.items():
-            if name == config.settings.anonymous:
-                note(f'agent "{name}" needs no key on this machine')
-            elif not agent.key:
-                note(f'agent "{name}" has a generated key: sayso keys show {name} --config {shown(config.path)}')
-        note(f"ready: {url}/mcp")
 
-    try:
-        uvloop.run(wiring.serve(config, opened, ready))
-    except ListenError as error:
-        raise Stop(error) from None
-    except StoreUnavailable as error:
-        raise Stop(f"cannot start: {error}", FAILED) from None
-    note("stopped")
+@click.command()
+@config_option
+def stop(given: str | None) -> None:
+    """Stop the running broker, once its calls are over."""
+    import time
+
+    from sayso_adapters.cli.operator import ask_broker
+
+    state = state_of(path := config_path(given))
+    if (running := state.announcement()) is None:
+        click.echo("no broker is running")
+        return
+    ask_broker(path, "POST", "stop")
+    deadline = time.monotonic() + 30
+    while state.announcement() == running:
+        if time.monotonic() > deadline:
+            raise Stop("the broker is still stopping", FAILED)
+        time.sleep(0.05)
+    click.echo("stopped")
 
 
 @click.command()

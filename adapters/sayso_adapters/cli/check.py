@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from sayso_adapters.cli.context import BAD_USAGE, Stop, config_option, json_option
-from sayso_adapters.cli.output import coloured, note, plain, print_json, print_json_line
+from sayso_adapters.cli.output import coloured, note, plain, print_difference, print_json, print_json_line
 
 
 @click.command()
@@ -62,9 +62,11 @@ def check(
         place = checker.config.rule_places.get(reason.name) if reason.source == "rule" else None
         where = f" ({place.problem('name', '').place})" if place else ""
         click.echo(plain(f'  {verdict}: {reason.source} "{reason.name}"{where}: {reason.text}'))
-    if found is None and (hint := suggest(tool, checker.names)):
+    if pin := checker.catalog.pins.get(name):
+        print_difference(pin.difference())
+    if found is None and (hint := suggest(tool, checker.catalog.tools)):
         note(hint.removeprefix("; "))
-    if found and found.schema_hash is None:
+    if found and found.schema is None and found.schema_hash is None:
         note("no server is known to have this tool, so it was judged by its name and [tools] alone")
     return None
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from sayso.catalog import Catalog
 from sayso.config.load import load
 from sayso.config.locate import find_config
 from sayso.config.source import refuse_errors, shown
@@ -44,8 +45,8 @@ class Checker:
         return self._rehearsal.check(tool, input, agent, subject, session)
 
     @property
-    def names(self) -> list[str]:
-        return list(self._rehearsal.catalog.tools)
+    def catalog(self) -> Catalog:
+        return self._rehearsal.catalog
 
     def lines(self, file: str, agent: str | None, subject: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """One record for each line. A line that cannot be read is denied, and has an `error`."""

@@ -49,10 +49,10 @@ def config_path(given: str | None, *, working_folder: bool = False) -> Path:
     return path
 
 
-def project_config(given: str | None, *, serving: bool = False) -> "Config":
+def project_config(given: str | None) -> "Config":
     from sayso.config.load import load
 
-    return load(config_path(given, working_folder=True), serving=serving)
+    return load(config_path(given, working_folder=True), serving=False)
 
 
 def state_of(config: Path) -> "StateDir":

@@ -12,7 +12,7 @@ from sayso_adapters.cli.context import BAD_USAGE, FAILED, Stop, state_of
 def ask_broker(config: Path, method: str, action: str, body: object = None) -> Any:
     state = state_of(config)
     if (url := state.broker_url()) is None:
-        raise Stop("no broker is running for this config; `sayso serve` starts one", FAILED)
+        raise Stop("no broker is running for this config; `sayso serve` or `sayso stdio` starts one", FAILED)
     key = read_setting(config, "operator_key") or state.key("operator")
     connection = HTTPConnection(url.removeprefix("http://"), timeout=30)
     try:

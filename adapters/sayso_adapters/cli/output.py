@@ -51,6 +51,11 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, fit: bool
         click.echo(text if number else click.style(text, bold=True))
 
 
+def print_difference(lines: Iterable[str]) -> None:
+    for line in lines:
+        click.secho(plain(line), fg={"+": "green", "-": "red"}.get(line[0]))
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -39,7 +39,7 @@ def check(given: str | None, as_json: bool) -> None:
         note(f'server "{server}" has never answered, so rules on its tools were not checked against them')
     errors = sum(problem.severity == "error" for problem in problems)
     if not as_json:
-        checked = f"{counted(len(config.policy.rules), 'rule')} checked against {counted(len(catalog.tools), 'tool')}"
+        checked = f"{counted(len(config.policy.rules), 'rule')} checked against {counted(len(catalog.pins), 'tool')}"
         click.echo(f"{checked}: {counted(errors, 'error')}, {counted(len(problems) - errors, 'warning')}")
     if errors:
         raise click.exceptions.Exit(FAILED)

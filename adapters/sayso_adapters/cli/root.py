@@ -5,11 +5,20 @@ from typing import Any
 import click
 
 from sayso import __version__
-from sayso_adapters.cli import audit, broker, check, policy, tools
+from sayso_adapters.cli import audit, broker, check, login, policy, tools
 from sayso_adapters.cli.context import Stop
 
 _SECTIONS = {
-    "Run": (broker.demo, broker.serve, broker.status, broker.reload, broker.keys),
+    "Run": (
+        broker.demo,
+        broker.serve,
+        broker.stdio,
+        broker.status,
+        broker.reload,
+        broker.stop,
+        broker.keys,
+        login.login,
+    ),
     "Policy": (check.check, policy.policy, tools.tools),
     "Log": (audit.audit,),
 }

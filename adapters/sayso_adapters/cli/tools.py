@@ -1,16 +1,9 @@
 """`sayso tools list` and `sayso tools accept`."""
 
-import difflib
-import json
-from typing import TYPE_CHECKING
-
 import click
 
 from sayso_adapters.cli.context import Stop, config_option, config_path, json_option
-from sayso_adapters.cli.output import counted, plain, print_json, table
-
-if TYPE_CHECKING:
-    from sayso.pins import Pin
+from sayso_adapters.cli.output import counted, plain, print_difference, print_json, table
 
 
 @click.group()
@@ -42,6 +35,7 @@ def list_tools(agent: str | None, given: str | None, as_json: bool) -> None:
                 "policy": rehearsal.outlook(agent, tool),
             }
             for name, tool in rehearsal.catalog.tools.items()
+            if name in rehearsal.catalog.pins
         ]
     except UnknownAgent as error:
         raise Stop(error) from None
@@ -82,7 +76,8 @@ def accept(patterns: tuple[str, ...], yes: bool, given: str | None) -> None:
         click.echo(f"no {'such ' * bool(patterns)}tool has changed")
         return
     for name in changed:
-        _show_change(name, pins[name])
+        click.secho(plain(name), bold=True)
+        print_difference(pins[name].difference())
     if not yes:
         click.confirm(f"Accept {counted(len(changed), 'change')}?", abort=True)
     try:
@@ -95,10 +90,3 @@ def accept(patterns: tuple[str, ...], yes: bool, given: str | None) -> None:
     except Busy:
         ask_broker(config.path, "POST", "tools/accept", {"tools": changed})
     click.echo(f"accepted {counted(len(changed), 'change')}")
-
-
-def _show_change(name: str, pin: "Pin") -> None:
-    assert pin.changed
-    before, after = (json.dumps(d.fields, indent=2, ensure_ascii=False).split("\n") for d in (pin.pinned, pin.changed))
-    for line in difflib.unified_diff(before, after, f"{name} (pinned)", f"{name} (now)", lineterm="", n=2):
-        click.secho(plain(line), fg={"+": "green", "-": "red"}.get(line[0]))

@@ -124,13 +124,16 @@ class Connection(asyncio.Protocol):
             self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
         self._resume_reading()
 
-    def stream(self, request: Request, headers: Mapping[str, str], chunk: bytes) -> None:
+    def stream(self, request: Request, headers: Mapping[str, str], chunk: bytes) -> bool:
+        if request.gone or not self._queue or self._queue[0] is not request:
+            return False
         chunked = request.version == "1.1"
         data = b"%x\r\n%b\r\n" % (len(chunk), chunk) if chunked and chunk else chunk
         if not request.streaming:
             request.streaming = True
             data = self._head(request, 200, headers, b"transfer-encoding: chunked\r\n" * chunked) + data
         self._write(data)
+        return True
 
     def backlog(self) -> int:
         return 0 if self._transport.is_closing() else self._transport.get_write_buffer_size()

@@ -35,8 +35,8 @@ class Channel(Protocol):
 
     def invite_body(self, request: "Request") -> None: ...
 
-    def stream(self, request: "Request", headers: Mapping[str, str], chunk: bytes) -> None:
-        """Send part of a 200 response whose length is not known. It ends when the handler returns."""
+    def stream(self, request: "Request", headers: Mapping[str, str], chunk: bytes) -> bool:
+        """Send part of a 200 response whose length is not known. False once the request is over."""
 
     def backlog(self) -> int:
         """How many bytes the client has yet to take."""

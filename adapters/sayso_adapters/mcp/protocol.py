@@ -33,6 +33,22 @@ INTERNAL_ERROR = -32603
 HEADER_MISMATCH = -32020
 MISSING_CAPABILITY = -32021
 UNSUPPORTED_VERSION = -32022
+RESOURCE_NOT_FOUND = -32002  # This and the next belong to the legacy era alone.
+URL_ELICITATION_REQUIRED = -32042
+REFUSED = -31000  # Ours, outside the range that JSON-RPC and MCP reserve.
+
+SAMPLING = "sampling/createMessage"
+# What a server may ask of a client, and the capability that the client must have declared for it.
+QUESTIONS = {SAMPLING: "sampling", "elicitation/create": "elicitation", "roots/list": "roots"}
+LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
+TOOLS_CHANGED = "notifications/tools/list_changed"
+RESOURCE_UPDATED = "notifications/resources/updated"
+# Each list's notification: the capability that promises it, and the modern filter that asks for it.
+LIST_CHANGES = {
+    TOOLS_CHANGED: ("tools", "toolsListChanged"),
+    "notifications/prompts/list_changed": ("prompts", "promptsListChanged"),
+    "notifications/resources/list_changed": ("resources", "resourcesListChanged"),
+}
 
 # The HTTP status of these errors in the modern era, whoever raised them.
 MODERN_STATUS = {HEADER_MISMATCH: 400, MISSING_CAPABILITY: 400, UNSUPPORTED_VERSION: 400, METHOD_NOT_FOUND: 404}

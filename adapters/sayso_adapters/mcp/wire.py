@@ -17,6 +17,9 @@ encode = msgspec.json.Encoder().encode
 
 _SURROGATE = re.compile(rb"\\\\|\\(u[dD][89a-fA-F][0-9a-fA-F]{2})")
 _STAND_IN = b"\xff"  # Never part of UTF-8, and not checked inside a Raw.
+_ID = rb'"id"\s*:\s*(-?(?:0|[1-9]\d{0,17})|"[\w .:/-]{0,100}")\s*'
+_LEADING_ID = re.compile(rb'^\s*\{\s*(?:"(?:jsonrpc|method)"\s*:\s*"[^"]*"\s*,\s*)*' + _ID + b",")
+_TRAILING_ID = re.compile(_ID + rb'(?:,\s*"(?:jsonrpc|method)"\s*:\s*"[^"]*"\s*)*\}\s*$')
 _OPENERS = (b"[", b"{")
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _ALL_ELSE = bytes(set(range(256)) - set(b'[]{}"'))
@@ -30,9 +33,10 @@ class RpcError(Exception):
         self.code, self.data, self.status = code, data, status
 
     @property
-    def body(self) -> bytes:
+    def answer(self) -> "Answer":
         message = str(self).encode(errors="backslashreplace").decode()
-        return encode({"code": self.code, "message": message} | ({} if self.data is None else {"data": self.data}))
+        body = {"code": self.code, "message": message} | ({} if self.data is None else {"data": self.data})
+        return Answer(encode(body), self.code)
 
 
 class Message(Struct, gc=False):
@@ -80,11 +84,19 @@ def value(raw: Raw | None, kind: type[_T]) -> _T | None:
         return None
 
 
+def at(raw: Raw | bytes | None, *keys: str) -> Raw | None:
+    """The value below these keys, if it is there."""
+    found = Raw(raw) if isinstance(raw, bytes) else raw
+    for key in keys:
+        found = (members(found) or {}).get(key)
+    return found
+
+
 def raw(item: object) -> Raw:
     return Raw(encode(item))
 
 
-def request(id: int | None, method: str, params: Mapping[str, Any] | None) -> bytes:
+def request(id: int | str | None, method: str, params: Mapping[str, Any] | None) -> bytes:
     """With no id, a notification."""
     message: dict[str, Any] = (
         {"jsonrpc": "2.0", "method": method} if id is None else {"jsonrpc": "2.0", "id": id, "method": method}
@@ -94,12 +106,30 @@ def request(id: int | None, method: str, params: Mapping[str, Any] | None) -> by
     return encode(message)
 
 
-def result(id: Raw, body: bytes) -> bytes:
-    return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (id, body)
+class Answer(Struct, frozen=True, gc=False):
+    """A result, or with `error` the code of a JSON-RPC error, as JSON text."""
+
+    body: bytes
+    error: int | None = None
+
+    @classmethod
+    def of(cls, response: Message) -> "Answer":
+        if response.result is not None:
+            return cls(encode(response.result))
+        return cls(encode(response.error), value((response.error or {}).get("code"), int) or 0)
+
+    def to(self, id: Raw) -> bytes:
+        return b'{"jsonrpc":"2.0","id":%b,"%b":%b}' % (
+            id or NULL,
+            b"result" if self.error is None else b"error",
+            self.body,
+        )
 
 
-def error(id: Raw, body: bytes) -> bytes:
-    return b'{"jsonrpc":"2.0","id":%b,"error":%b}' % (id or NULL, body)
+def sniff_id(edges: bytes) -> bytes | None:
+    """The id of a message that cannot be read, from its first and last bytes."""
+    found = _LEADING_ID.search(edges) or _TRAILING_ID.search(edges)
+    return found[1] if found and b'"jsonrpc"' in edges else None
 
 
 def one_line(data: bytes) -> bytes:

@@ -53,6 +53,8 @@ def _values(settings: Settings, variables: Variables) -> Iterator[tuple[Keys, st
     for owner, server in settings.servers.items():
         for table, pairs in (("env", server.env), ("headers", server.headers)):
             yield from ((("servers", owner, table, name), name, value) for name, value in pairs.items())
+        if server.oauth and server.oauth.client_secret:
+            yield ("servers", owner, "oauth"), "client_secret", server.oauth.client_secret
         yield ("servers", owner, "url"), "", server.url or ""
         for before, arg in pairwise(["", *server.args]):
             flag = before if before.startswith("-") and "=" not in before and not arg.startswith("-") else ""

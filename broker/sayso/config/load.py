@@ -52,25 +52,33 @@ class Config:
     secrets: frozenset[str]
     lacking: Mapping[str, str]  # server: the variable without which it cannot start
     warnings: Sequence[Problem]
+    background: bool
+    stands_in_for: Sequence[Problem] = ()  # What is wrong with the files, if this is the last good config instead.
 
     @property
     def state_dir(self) -> Path:
         return state_dir(self.path, self.settings.state_dir)
 
 
-def load(path: Path | None, *, serving: bool = True) -> Config:
-    """With no path, the defaults. Only `serving` needs the variables that hold keys."""
+def load(
+    path: Path | None, *, serving: bool = True, background: bool = False, texts: Mapping[Path, str] | None = None
+) -> Config:
+    """With no path, the defaults. Only `serving` needs the variables that hold keys.
+
+    A `background` broker has whichever client's environment, so there `env_file` wins. `texts` stand in for the files.
+    """
+    read = read_text if texts is None else texts.__getitem__
     stamps = {path: stamp(path)} if path else {}
-    main = Source(path, read_text(path)) if path else Source(Path(FILE_NAME).absolute(), "")
-    variables = Variables.of(main)
+    main = Source(path, read(path)) if path else Source(Path(FILE_NAME).absolute(), "")
+    variables = Variables.of(main, file_first=background)
     stamps |= {variables.file: stamp(variables.file)} if variables.file else {}
     settings = _validated(Settings, main, variables)
     files: list[tuple[Source, PolicyFile]] = [(main, settings)]
     problems = list(_inconsistencies(settings, main))
-    for file in policy_files(main.path, settings.policy):
+    for file in policy_files(main.path, settings.policy) if texts is None else list(texts)[1:]:
         stamps[file] = stamp(file)
         try:
-            source = Source(file, read_text(file))
+            source = Source(file, read(file))
             if not source.text.strip():
                 raise ConfigError(Problem(file, None, "the file is empty; if that is meant, put a comment in it"))
             files.append((source, _validated(PolicyFile, source, variables)))
@@ -118,6 +126,7 @@ def load(path: Path | None, *, serving: bool = True) -> Config:
         secrets=secrets,
         lacking=lacking,
         warnings=problems,
+        background=background,
     )
 
 

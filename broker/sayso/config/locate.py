@@ -36,16 +36,17 @@ def state_dir(config: Path, setting: str | None) -> Path:
     return platformdirs.user_state_path("sayso") / key
 
 
-def read_setting(config: Path, key: str) -> str | None:
+def read_setting(config: Path, key: str, *, background: bool = False) -> str | None:
     """One top-level string, even from a config that would not load."""
     text = read_text(config)
     try:
         source = Source(config, text)
     except ConfigError:
-        source = Source(config, re.split(r"(?m)^\s*\[", text)[0])  # The keys above the first table may be sound.
+        top = re.split(r"(?m)^\s*\[", text)[0]  # The few lines that matter here may be sound.
+        source = Source(config, "\n".join(re.findall(rf"(?m)^[ \t]*(?:{key}|env_file)\b.*", top)))
     if not isinstance(value := source.data.get(key), str):
         return None
-    variables = Variables.of(source)
+    variables = Variables.of(source, file_first=background)
     expanded: str = variables.expand(value, source, (key,))
     if variables.missing:
         raise ConfigError(variables.missing[0].problem())

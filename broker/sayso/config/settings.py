@@ -76,6 +76,23 @@ class AgentSettings(Table):
     mode: Mode | None = None
 
 
+class OAuthSettings(Table):
+    issuer: str | None = None
+    client_id: str | None = None
+    client_secret: str | None = None
+    client_metadata_url: (
+        Annotated[str, _like(r"https://[^/]+/.+", "must be an https:// address with a path")] | None
+    ) = None
+    redirect_uri: str | None = None
+    scopes: Many[str] | None = None
+
+    @model_validator(mode="after")
+    def _client_has_its_issuer(self) -> Self:
+        if (self.client_id or self.client_secret) and not (self.client_id and self.issuer):
+            raise ValueError('needs "client_id" and "issuer" together, so that a secret goes only where it belongs')
+        return self
+
+
 class ServerSettings(Table):
     command: Text | None = None
     args: list[Text] = []
@@ -86,6 +103,8 @@ class ServerSettings(Table):
     prefix: Annotated[str, _like(r"[A-Za-z0-9_-]*", "may have only letters, digits, _ and -")] | None = None
     share: Literal["session", "agent", "all"] = "session"
     timeout: Duration = 600.0
+    strict: bool = False
+    oauth: OAuthSettings | None = None
 
     @field_validator("url")
     @classmethod
@@ -96,7 +115,7 @@ class ServerSettings(Table):
     def _one_transport(self) -> Self:
         if bool(self.command) == bool(self.url):
             raise ValueError('needs either "command" or "url"')
-        given, others = ("url", {"args", "env", "cwd"}) if self.url else ("command", {"headers"})
+        given, others = ("url", {"args", "env", "cwd"}) if self.url else ("command", {"headers", "oauth"})
         if stray := sorted(others & self.model_fields_set):
             raise ValueError(f'has "{given}", so "{stray[0]}" would do nothing')
         return self
@@ -177,6 +196,7 @@ class Bounds(Table):
     sessions: PositiveInt = 10_000
     processes: PositiveInt = 64
     session_idle: Duration = 1800.0
+    broker_idle: Duration = 600.0
 
 
 class Settings(PolicyFile):

@@ -33,13 +33,14 @@ class Variables:
         self.missing: list[Use] = []
 
     @classmethod
-    def of(cls, config: Source) -> "Variables":
-        """The environment, and beneath it the config's `env_file`."""
+    def of(cls, config: Source, *, file_first: bool = False) -> "Variables":
+        """The environment and the config's `env_file`."""
         own = cls(os.environ)
         if not isinstance(name := config.data.get("env_file"), str):
             return own
         file = config.path.parent / os.path.expanduser(own.expand(name, config, ("env_file",)))
-        return cls({**_read_env_file(file), **os.environ}, file)
+        values = _read_env_file(file)
+        return cls({**os.environ, **values} if file_first else {**values, **os.environ}, file)
 
     def expand(self, value: Any, source: Source, keys: Keys = ()) -> Any:
         if isinstance(value, dict):

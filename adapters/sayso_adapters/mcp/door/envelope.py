@@ -1,34 +1,35 @@
 """What a request says about itself: that it is well formed, its era, and for whom it is made."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw
 
-from sayso.sessions import SessionKey, session_key
+from sayso.sessions import session_key
 from sayso_adapters.mcp import protocol, wire
+from sayso_adapters.mcp.exchange import Client, Exchange, Profile, profile_of
 from sayso_adapters.mcp.protocol import HEADER_MISMATCH, INVALID_PARAMS, INVALID_REQUEST
 from sayso_adapters.mcp.wire import Members, Message, RpcError
 from sayso_policies.arguments import BadArguments
 from sayso_policies.arguments import parse as parse_object
 
 _MAX_ID, _MAX_SUBJECT = 256, 4096
+_MAX_CAPABILITIES, _MAX_INFO, _MAX_BATCH = 1024, 256, 100
 _ID_STARTS = b'"-0123456789'
 
 
-class Client(Struct, frozen=True):
-    """Who sent a request, as far as its transport tells. `server` is set on an endpoint for one server."""
-
-    agent: str
-    server: str | None
-    connection: str | None  # Its MCP session.
-    headers: Mapping[str, str]
+def split(data: bytes, version: str) -> list[bytes] | None:
+    """The messages of a batch, or None if this is none."""
+    if data[:1] == b"{" or (parts := wire.elements(data)) is None:
+        return None
+    if version not in protocol.LEGACY[:2] or not 0 < len(parts) <= _MAX_BATCH:
+        text = f"a batch needs MCP {protocol.LEGACY[1]}, and from 1 to {_MAX_BATCH} messages"
+        raise RpcError(INVALID_REQUEST, text, status=400)
+    return list(map(bytes, parts))
 
 
 def read(data: bytes, depth: int) -> Message:
     """A client's message, or an error that says what is wrong with it."""
-    if data.lstrip()[:1] == b"[" and wire.elements(data) is not None:
-        raise RpcError(INVALID_REQUEST, "JSON-RPC batches are not supported; send each message by itself", status=400)
     message = wire.parse(data)
     try:
         if not data.isascii():
@@ -55,33 +56,69 @@ def check_shape(message: Message) -> Members:
     return meta
 
 
-def check_modern(message: Message, meta: Members, headers: Mapping[str, str]) -> None:
-    """The envelope that every modern request carries, and the headers that must repeat its body."""
-    version = wire.value(meta.get(protocol.VERSION), str)
-    if version is None or wire.members(meta.get(protocol.CAPABILITIES)) is None:
+def legacy_profile(message: Message) -> Profile:
+    """What an `initialize` request says of its client."""
+    params = message.params or {}
+    if (asked := wire.value(params.get("protocolVersion"), str)) is None:
+        raise RpcError(INVALID_PARAMS, '"protocolVersion" is missing')
+    return _profile(
+        asked if asked in protocol.LEGACY else protocol.LEGACY[-1], params.get("capabilities"), params.get("clientInfo")
+    )
+
+
+def modern_profile(message: Message, meta: Members, headers: Mapping[str, str] | None) -> Profile:
+    """The envelope that every modern request carries. Over HTTP, the headers must repeat the body."""
+    version, capabilities = wire.value(meta.get(protocol.VERSION), str), meta.get(protocol.CAPABILITIES)
+    if version is None or bytes(capabilities or b"")[:1] != b"{":
         raise RpcError(INVALID_PARAMS, f'"_meta" needs {protocol.VERSION} and {protocol.CAPABILITIES}', status=400)
-    key = protocol.NAMED_BY.get(message.method or "")
-    name = wire.value((message.params or {}).get(key), str) if key else None
-    for header, value in (("MCP-Protocol-Version", version), ("Mcp-Method", message.method), ("Mcp-Name", name)):
-        if value is not None and not protocol.header_says(headers.get(header.lower()), value):
-            raise RpcError(HEADER_MISMATCH, f"the {header} header does not match the body", status=400)
+    if headers is not None:
+        key = protocol.NAMED_BY.get(message.method or "")
+        name = wire.value((message.params or {}).get(key), str) if key else None
+        for header, value in (("MCP-Protocol-Version", version), ("Mcp-Method", message.method), ("Mcp-Name", name)):
+            if value is not None and not protocol.header_says(headers.get(header.lower()), value):
+                raise RpcError(HEADER_MISMATCH, f"the {header} header does not match the body", status=400)
     if version not in protocol.MODERN:
         data = {"supported": protocol.MODERN, "requested": version}
         raise RpcError(protocol.UNSUPPORTED_VERSION, "unsupported protocol version", data, status=400)
+    return _profile(version, capabilities, meta.get(protocol.CLIENT_INFO))
 
 
-def session_of(client: Client, meta: Members) -> str | None:
+def exchange_of(client: Client, params: Members, meta: Members, send: Callable[[bytes], bool]) -> Exchange:
+    named, subject = _named_session(client, meta), _subject_of(client, meta)
+    conversation = _checked_id(wire.value(meta.get("sessionId"), str)) if meta else None  # Codex sends this.
+    # A server's link follows the connection before the conversation, since lists and streams name no conversation.
+    home = session_key(client.agent, subject, named or client.connection or conversation)
+    exchange = Exchange(client, params, meta, send, subject, named or conversation or client.connection, home)
+    if protocol.LOG_LEVEL in meta:
+        exchange.level = wire.value(meta[protocol.LOG_LEVEL], str)
+        if exchange.level not in protocol.LEVELS:
+            raise RpcError(INVALID_PARAMS, f"{protocol.LOG_LEVEL} is not a log level", status=400)
+    return exchange
+
+
+def _profile(version: str, capabilities: Raw | None, info: Raw | None) -> Profile:
+    """A legacy client's profile travels in its session id, so whatever is large is left out."""
+    if capabilities and len(capabilities) > _MAX_CAPABILITIES:
+        capabilities = wire.raw({name: {} for name in protocol.QUESTIONS.values() if wire.at(capabilities, name)})
+    if info and len(info) > _MAX_INFO:
+        info = wire.raw({key: (wire.value(wire.at(info, key), str) or "")[:100] for key in ("name", "version")})
+    return profile_of(version, bytes(capabilities or b"{}"), bytes(info) if info and bytes(info)[:1] == b"{" else None)
+
+
+def _named_session(client: Client, meta: Members) -> str | None:
     session = client.headers.get("x-sayso-session")
     if not session and protocol.SESSION in meta and (session := wire.value(meta[protocol.SESSION], str)) is None:
         raise RpcError(INVALID_PARAMS, f"{protocol.SESSION} must be a string", status=400)
-    if not session and meta:
-        session = wire.value(meta.get("sessionId"), str)  # Codex's conversation id.
+    return _checked_id(session) if session else None
+
+
+def _checked_id(session: str | None) -> str | None:
     if session and (len(session) > _MAX_ID or not session.isprintable()):
         raise RpcError(INVALID_PARAMS, f"a session id must be at most {_MAX_ID} printable characters", status=400)
-    return session or client.connection
+    return session
 
 
-def subject_of(client: Client, meta: Members) -> dict[str, Any]:
+def _subject_of(client: Client, meta: Members) -> dict[str, Any]:
     header = client.headers.get("x-sayso-subject")
     text = bytes(meta.get(protocol.SUBJECT, b"")) if header is None else header.encode(errors="surrogateescape")
     if header is None and not text:
@@ -98,16 +135,12 @@ def subject_of(client: Client, meta: Members) -> dict[str, Any]:
     return subject
 
 
-def session_key_of(client: Client, meta: Members) -> SessionKey:
-    return session_key(client.agent, subject_of(client, meta), session_of(client, meta))
-
-
-def trace_carriers(client: Client, meta: Members) -> tuple[dict[str, str], ...]:
+def trace_carriers(headers: Mapping[str, str], meta: Members) -> tuple[dict[str, str], ...]:
     """The W3C trace context in `_meta`, then in the headers, where there is one."""
     carriers = []
     if "traceparent" in meta:
         carriers.append({key: text for key in protocol.TRACE_FIELDS if (text := wire.value(meta.get(key), str))})
-    if "traceparent" in client.headers:
-        fields = ((key, client.headers.get(key)) for key in protocol.TRACE_FIELDS)
+    if "traceparent" in headers:
+        fields = ((key, headers.get(key)) for key in protocol.TRACE_FIELDS)
         carriers.append({key: text for key, text in fields if text and text.isascii()})
     return tuple(carriers)

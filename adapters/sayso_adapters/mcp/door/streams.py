@@ -4,18 +4,17 @@ from sayso_adapters.http.messages import Request
 from sayso_adapters.mcp.wire import one_line
 
 _HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
-_BACKLOG_BYTES = 4 << 20
+BACKLOG_BYTES = 4 << 20
 
 
-def notify(request: Request, message: bytes) -> None:
-    """A client that reads too slowly loses notifications, and never its answer."""
-    if request.channel.backlog() < _BACKLOG_BYTES:
-        send(request, message)
+def notify(request: Request, message: bytes) -> bool:
+    """Whether it went out. A client that reads too slowly loses notifications, and never its answer."""
+    return request.channel.backlog() < BACKLOG_BYTES and send(request, message)
 
 
-def send(request: Request, message: bytes | None) -> None:
+def send(request: Request, message: bytes | None) -> bool:
     event = b"event: message\ndata: %b\n\n" % one_line(message) if message else b""
-    request.channel.stream(request, _HEADERS, event)
+    return request.channel.stream(request, _HEADERS, event)
 
 
 def keep_alive(request: Request) -> None:

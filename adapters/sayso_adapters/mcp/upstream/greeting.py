@@ -3,33 +3,34 @@
 from msgspec import Raw
 
 from sayso_adapters.mcp import protocol, wire
+from sayso_adapters.mcp.exchange import without_tasks
 from sayso_adapters.mcp.upstream.link import Link
-from sayso_adapters.mcp.upstream.transport import NotSent, Trouble
+from sayso_adapters.mcp.upstream.transport import NotSent, Trouble, Unauthorized
 from sayso_adapters.mcp.wire import Members, Message
 
 START_SECONDS = 60.0
 _MAX_PAGES = 10_000
 
 
-async def greet(link: Link, probe_seconds: float | None) -> None:
-    """With `probe_seconds`, the modern era is tried first and for that long.
+async def greet(link: Link, probe_seconds: float | None) -> bytes:
+    """Agree on a revision, and return how the server introduces itself: `capabilities`, `serverInfo`, `instructions`.
 
-    Otherwise `initialize` goes first, since older servers may ignore a probe, or exit on it.
+    With `probe_seconds` the modern era is tried first, for that long. Otherwise `initialize` goes first, since older
+    servers may ignore a probe, or exit on it.
     """
-    if probe_seconds and await _discover(link, probe_seconds):
-        return
-    hello = {"protocolVersion": protocol.LEGACY[-1], "capabilities": {}, "clientInfo": protocol.IDENTITY}
+    result = await _discover(link, probe_seconds) if probe_seconds else None
     try:
-        result = _result(await link.request("initialize", hello, START_SECONDS), "initialize")
+        result = result or await _initialize(link)
     except NotSent:
-        if link.ending or probe_seconds or not await _discover(link, START_SECONDS):
+        if link.ending or probe_seconds or not (result := await _discover(link, START_SECONDS)):
             raise
-        return
-    version = wire.value(result.get("protocolVersion"), str)
-    if version not in (*protocol.LEGACY, "2024-10-07"):
-        raise NotSent(f"it speaks MCP {version or 'of no stated revision'}, which Sayso does not")
-    link.version, link.capabilities = version, wire.members(result.get("capabilities")) or {}
-    link.notify("notifications/initialized")
+    link.capabilities = without_tasks(wire.members(result.get("capabilities")) or {})
+    if not link.modern:
+        link.notify("notifications/initialized")
+        link.transport.listen(link.headers())
+    info = result.get("serverInfo") or wire.at(result.get("_meta"), protocol.SERVER_INFO)
+    greeting = {"capabilities": link.capabilities, "serverInfo": info, "instructions": result.get("instructions")}
+    return wire.encode({key: value for key, value in greeting.items() if value is not None})
 
 
 async def listing(link: Link, method: str, key: str, most: int) -> list[Raw]:
@@ -53,19 +54,36 @@ async def listing(link: Link, method: str, key: str, most: int) -> list[Raw]:
     raise NotSent(f"its answer to {method} has no last page")
 
 
-async def _discover(link: Link, seconds: float) -> bool:
-    link.modern, link.version = True, protocol.MODERN[-1]
+async def _initialize(link: Link) -> Members:
+    profile = link.profile
+    hello = {
+        "protocolVersion": protocol.LEGACY[-1] if profile.modern else profile.version,
+        "capabilities": Raw(profile.capabilities),
+        "clientInfo": Raw(profile.info),
+    }
+    result = _result(await link.request("initialize", hello, START_SECONDS), "initialize")
+    version = wire.value(result.get("protocolVersion"), str)
+    if version not in (*protocol.LEGACY, "2024-10-07"):
+        raise NotSent(f"it speaks MCP {version or 'of no stated revision'}, which Sayso does not")
+    link.version = version
+    return result
+
+
+async def _discover(link: Link, seconds: float) -> Members | None:
+    link.modern, link.version, result = True, protocol.MODERN[-1], None
     try:
-        result = (await link.request("server/discover", {}, seconds)).result or {}
-    except Trouble:
-        if link.ending:
+        reply = await link.request("server/discover", {}, seconds)
+        # A server that turns the revision down and yet lists it is in the middle of an upgrade.
+        if link.version in (wire.value(wire.at((reply.error or {}).get("data"), "supported"), list[str]) or ()):
+            reply = await link.request("server/discover", {}, seconds)
+        result = reply.result
+    except Trouble as trouble:
+        if link.ending or isinstance(trouble, Unauthorized):
             raise
-        result = {}
-    if link.version in (wire.value(result.get("supportedVersions"), list[str]) or ()):
-        link.capabilities = wire.members(result.get("capabilities")) or {}
-    else:
-        link.modern, link.version = False, None
-    return link.modern
+    if result and link.version in (wire.value(result.get("supportedVersions"), list[str]) or ()):
+        return result
+    link.modern, link.version = False, None
+    return None
 
 
 def _result(reply: Message, method: str) -> Members:

@@ -1,41 +1,56 @@
-"""A call as a server is sent it, and the server's response as a result."""
+"""One client request on one link: as the server is sent it, and its response as the client's revision has it."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Raw
 
-from sayso.ports import Fault, Refusal, Result
-from sayso_adapters.mcp import protocol, wire
-from sayso_adapters.mcp.exchange import Exchange, Framing
-from sayso_adapters.mcp.wire import Members, Message
+from sayso.ports import Fault, Result
+from sayso_adapters.mcp import eras, protocol, wire
+from sayso_adapters.mcp.exchange import Exchange, Framing, Unreachable
+from sayso_adapters.mcp.upstream.lease import put
+from sayso_adapters.mcp.upstream.link import Cancelled, Link
+from sayso_adapters.mcp.upstream.transport import Lost, NotSent
+from sayso_adapters.mcp.wire import Members, Message, RpcError
 from sayso_policies.values import Call
 
-_OURS = {protocol.SESSION, protocol.SUBJECT, protocol.LOG_LEVEL}
-_ENVELOPE = {protocol.VERSION, protocol.CAPABILITIES, protocol.CLIENT_INFO}
-# Sampling and tasks would carry prompts and results past the pipeline.
-_PASSED_CAPABILITIES = ("elicitation", "roots")
-_FRAMINGS = {(is_error, typed): Framing(is_error, typed) for is_error in (False, True) for typed in (False, True)}
+_OURS = {
+    protocol.SESSION,
+    protocol.SUBJECT,
+    protocol.LOG_LEVEL,
+    protocol.VERSION,
+    protocol.CAPABILITIES,
+    protocol.CLIENT_INFO,
+}
+_METHODS = {"resource": "resources/read", "prompt": "prompts/get"}
+_MAX_ROUNDS = 100
+_TRUE = Raw(b"true")
+_FINISHED = Framing()
 
 
-def call_params(call: Call, exchange: Exchange) -> dict[str, Any]:
-    params: dict[str, Any] = {**exchange.params, "name": call.tool.partition(".")[2]}
+def request_of(call: Call, exchange: Exchange) -> tuple[str, str, dict[str, Any]]:
+    """The server, the method and the parameters. What was checked replaces what the client wrote."""
+    params: dict[str, Any] = dict(exchange.params)
     params.pop("_meta", None)
     params.pop("task", None)
-    if "arguments" in params or call.args:
-        params["arguments"] = Raw(call.input)
-    return params
+    server, dot, own = call.tool.partition(".")
+    if dot:
+        params["name"] = own
+        if "arguments" in params:
+            params["arguments"] = Raw(call.input)
+        return server, "tools/call", params
+    what, _, server = call.tool.partition(":")
+    key = protocol.NAMED_BY[_METHODS[what]]
+    return server, _METHODS[what], params | (wire.members(call.input) or {}) | {key: call.args[key]}
 
 
-def call_meta(exchange: Exchange, modern: bool) -> dict[str, Any]:
-    if not exchange.meta:
-        return {}
-    meta: dict[str, Any] = {
-        key: value for key, value in exchange.meta.items() if key not in _OURS and (modern or key not in _ENVELOPE)
-    }
-    if protocol.CAPABILITIES in meta:
-        offered = wire.members(meta[protocol.CAPABILITIES]) or {}
-        meta[protocol.CAPABILITIES] = {name: offered[name] for name in _PASSED_CAPABILITIES if name in offered}
+def meta_of(exchange: Exchange, link: Link) -> dict[str, Any]:
+    meta: dict[str, Any] = (
+        {key: value for key, value in exchange.meta.items() if key not in _OURS} if exchange.meta else {}
+    )
+    if link.modern and (exchange.level or (not exchange.profile.modern and link.offers("logging"))):
+        meta[protocol.LOG_LEVEL] = exchange.level or protocol.LEVELS[0]
     return meta
 
 
@@ -48,32 +63,77 @@ def param_headers(schema: Mapping[str, Any] | None, args: Mapping[str, Any]) -> 
     return inbound.mcp_param_headers(inbound.x_mcp_header_map(schema), args)
 
 
-def result_of(response: Message, exchange: Exchange, notice: str | None) -> Result:
+async def converse(
+    server: str,
+    link: Link,
+    method: str,
+    params: Mapping[str, Any],
+    timeout: float,
+    meta: Mapping[str, Any],
+    exchange: Exchange,
+    headers: Mapping[str, str],
+) -> Message:
+    """The final response. A modern server's requests for input are put to a legacy client as its era does it."""
+    response = await link.request(method, params, timeout, meta, exchange, headers)
+    if exchange.profile.modern or not link.modern:
+        return response
+    for round in range(_MAX_ROUNDS):
+        if response.result is None or response.result.get("resultType") != eras.INPUT_REQUIRED:
+            return response
+        again: dict[str, Any] = {key: value for key, value in response.result.items() if key == "requestState"}
+        if requests := wire.members(response.result.get("inputRequests")):
+            try:
+                again["inputResponses"] = await _answers(server, requests, exchange)
+            except RpcError as error:
+                return Message(id=response.id, error=wire.members(error.answer.body))
+        else:
+            await asyncio.sleep(min(round / 20, 1))
+        if exchange.gone:
+            raise Cancelled
+        try:
+            response = await link.request(method, {**params, **again}, timeout, meta, exchange, headers)
+        except NotSent as trouble:
+            raise Lost(str(trouble), trouble.detail) from None  # An earlier round may have acted.
+    raise Lost(f"it asked for input {_MAX_ROUNDS} times")
+
+
+async def _answers(server: str, requests: Members, exchange: Exchange) -> Members:
+    answers = {}
+    for key, request in requests.items():
+        method = wire.value(wire.at(request, "method"), str) or ""
+        asking = asyncio.ensure_future(put(exchange, server, method, wire.members(wire.at(request, "params")) or {}))
+        exchange.on_gone = asking.cancel
+        await asyncio.wait([asking])
+        if asking.cancelled():
+            raise Cancelled
+        if isinstance(asking.exception(), Unreachable):
+            raise RpcError(protocol.INVALID_REQUEST, f"the server needs {method}, which this client does not take")
+        if (answer := asking.result()).error is not None:
+            text = wire.value(wire.at(answer.body, "message"), str)
+            raise RpcError(protocol.INTERNAL_ERROR, f"the server's {method} failed: {text}")
+        answers[key] = Raw(answer.body)
+    return answers
+
+
+def for_client(method: str, response: Message, link: Link, exchange: Exchange) -> Message:
+    client = exchange.profile
+    result = response.result
+    if result is None and client.modern and "elicitation/create" in client.questions:
+        result = eras.pages_to_visit(response.error or {})
+    if result is None:
+        return Message(error=eras.error_for(client, method, response.error or {}, link.version))
+    return Message(result=eras.result_for(client, method, result, link.version))
+
+
+def result_of(server: str, response: Message, structured: Raw | None, notice: str | None) -> Result:
     if (result := response.result) is None:
-        code = wire.value((response.error or {}).get("code"), int)
-        fault: Fault = "model" if code == protocol.INVALID_PARAMS else "upstream"
-        return Result("error", wire.encode(response.error), fault, _FRAMINGS[True, False])
-    typed = "resultType" in result
-    if typed and not exchange.modern:
-        if wire.value(result["resultType"], str) != "complete":
-            why = "The server asked for input in a way that this client's MCP revision does not have."
-            return Refusal("OUTCOME_UNKNOWN", why, "upstream").result()
-        result, typed = _without_envelope(result), False
+        answer = wire.Answer.of(response)
+        fault: Fault = "model" if answer.error in (protocol.INVALID_PARAMS, protocol.RESOURCE_NOT_FOUND) else "upstream"
+        return Result("error", answer.body, fault, Framing(answer.error))
     if notice and (content := wire.elements(result.get("content"))) is not None:
         result["content"] = wire.raw([*content, {"type": "text", "text": notice}])
-    failed = result.get("isError") == _TRUE
-    return Result(
-        "error" if failed else "ok", wire.encode(result), "upstream" if failed else None, _FRAMINGS[False, typed]
-    )
-
-
-def _without_envelope(result: Members) -> Members:
-    plain = {key: value for key, value in result.items() if key != "resultType"}
-    if (meta := wire.members(plain.get("_meta"))) and meta.pop(protocol.SERVER_INFO, None):
-        plain["_meta"] = wire.raw(meta)
-        if not meta:
-            del plain["_meta"]
-    return plain
-
-
-_TRUE = Raw(b"true")
+    if result.get("isError") == _TRUE:
+        return Result("error", wire.encode(result), "upstream", _FINISHED)
+    if result.get("resultType", eras.COMPLETE) != eras.COMPLETE:
+        return Result("ok", wire.encode(result), None, Framing(asked_by=server))
+    return Result("ok", wire.encode(result), None, _FINISHED, None, bytes(structured or wire.NULL))

@@ -1,73 +1,54 @@
-"""One configured server: its links, shared as the config says, and its health."""
+"""One configured server: its links, shared as the config says."""
 
 import asyncio
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Coroutine, Iterable
+from contextlib import suppress
 from typing import Any
 
-from sayso.broker import Broker, TooManyTools
+from sayso.broker import Broker
 from sayso.config.settings import ServerSettings
-from sayso.sessions import SessionKey
-from sayso_adapters.mcp import wire
-from sayso_adapters.mcp.upstream.greeting import greet, listing
+from sayso_adapters.mcp import protocol
+from sayso_adapters.mcp.exchange import Exchange, Profile, profile_of
+from sayso_adapters.mcp.listeners import Listeners, Scope
+from sayso_adapters.mcp.upstream.dialer import Dialer
+from sayso_adapters.mcp.upstream.health import Health
+from sayso_adapters.mcp.upstream.lease import Key, Lease
 from sayso_adapters.mcp.upstream.link import Link
-from sayso_adapters.mcp.upstream.transport import Lost, NotSent, Transport, Trouble
-from sayso_audit.store import StoreUnavailable
+from sayso_adapters.mcp.upstream.subscriptions import Subscriptions
+from sayso_adapters.mcp.upstream.transport import Lost, NotSent, Trouble
 
 log = logging.getLogger("sayso")
 
-_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.5, 30.0
-_SPARE = "spare"  # The link that was opened to read the tools. The first caller that it suits takes it over.
-_EVERYONE = "all"
-
-
-class Lease:
-    """A link, open or opening, and who is using it."""
-
-    def __init__(self, key: Hashable) -> None:
-        self.key = key
-        self.link: Link | None = None
-        self.opening: asyncio.Task[Link]
-        self.users = 0
-        self.served = False  # The server may hold state that a client counts on.
-        self.released = False
+_PLAIN = profile_of(protocol.LEGACY[-1])
+# A shared link cannot speak for one client. It leaves out roots, which would be one client's for all.
+_SHARED = profile_of(protocol.LEGACY[-1], b'{"elicitation":{"form":{},"url":{}},"sampling":{}}')
+# The link that is opened to read the tools. The first client that it suits takes it over.
+_SPARE = Key(("", b"", None), "spare")
+_MAX_VIEWS = 256
 
 
 class Server:
     def __init__(
-        self,
-        name: str,
-        settings: ServerSettings,
-        lacking: str | None,
-        broker: Broker,
-        connect: Callable[[ServerSettings], Transport],
+        self, name: str, settings: ServerSettings, broker: Broker, listeners: Listeners, dialer: Dialer
     ) -> None:
-        self.name, self.settings, self.lacking = name, settings, lacking
-        self.trouble: Trouble | None = None  # Why the last attempt to reach it failed, if it did.
-        self.last_error: str | None = None
-        self.began = time.monotonic()
-        self.tried = asyncio.Event()
-        self._broker, self._connect = broker, connect
-        self._leases: dict[Hashable, Lease] = {}
+        self.name, self.settings, self.listeners = name, settings, listeners
+        self.health = Health(name, lambda text: broker.redactor.text(text))
+        self._broker, self._dialer = broker, dialer
+        self._leases: dict[Key, Lease] = {}
+        self._variants: set[frozenset[str]] = set()
         self._draining: set[Lease] = set()
-        self._reset: OrderedDict[Hashable, None] = OrderedDict()
+        # The tools that the last link with these capabilities and this folder listed.
+        self._views: dict[tuple[bytes, str | None], tuple[str, ...]] = {}
+        self._reset: OrderedDict[Scope, None] = OrderedDict()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._stale: set[Link] = set()
-        self._may_be_modern = True
-        self._start_seconds = 5.0
-        self._retry_at, self._pause = 0.0, _FIRST_RETRY_SECONDS
+        self._waits: set[asyncio.Task[Any]] = set()
+        self._stale: set[Lease] = set()
         self._before: Server | None = None
-        self._first_look = self._spawn(self._look())
-
-    def succeed(self, before: "Server") -> None:
-        """Take the place of this server as it was configured before."""
-        self._before, self._reset = before, before._reset
-
-    @property
-    def state(self) -> str:
-        return "starting" if not self.tried.is_set() else "down" if self.trouble else "up"
+        self._retired = False
+        self._looking = self._wait(self._look(0))
 
     @property
     def links(self) -> int:
@@ -77,191 +58,251 @@ class Server:
     def finished(self) -> bool:
         return not self.links and not self._tasks
 
-    def key_for(self, session: SessionKey) -> Hashable:
-        share = self.settings.share
-        return session if share == "session" else _EVERYONE if share == "all" else ("agent", session[0])
+    def succeed(self, before: "Server") -> None:
+        """Take the place of this server as it was configured before."""
+        self._before, self._reset = before, before._reset
+        for lease in before._draining:
+            self._wait(self._revive(lease.key, lease.profile, lease.cwd, 0.1))
 
-    def acquire(self, key: Hashable, modern: bool) -> Lease:
-        """The lease for a key, to be given back with `done`. Raises `NotSent` while the server is resting."""
-        if (lease := self._leases.get(key)) is None:
-            # A session's own link speaks its client's era where the server can.
-            modern = modern and self._may_be_modern and self.settings.share == "session"
-            spare = self._leases.get(_SPARE)
-            if spare and (not modern or (spare.link and spare.link.modern)):
+    def lease_of(self, exchange: Exchange) -> Lease | None:
+        return self._leases.get(self._key(exchange))
+
+    def view(self, exchange: Exchange) -> tuple[str, ...] | None:
+        """The tools that the server lists for this client, if that is known without asking."""
+        lease = self.lease_of(exchange)
+        if lease and lease.view is not None:
+            return lease.view
+        return self._views.get((self._profile(exchange).capabilities, self._cwd(exchange)))
+
+    def acquire(self, exchange: Exchange) -> Lease:
+        """The client's lease, to be given back with `done`. Raises `NotSent` while the server is resting."""
+        if (lease := self._leases.get(key := self._key(exchange))) is None:
+            profile, cwd, spare = self._profile(exchange), self._cwd(exchange), self._leases.get(_SPARE)
+            modern = exchange.profile.modern and (self.settings.share == "session" or bool(self.settings.url))
+            if spare and self._suits(spare, profile, cwd, modern):
                 lease = self._leases[key] = self._leases.pop(_SPARE)
                 lease.key = key
             else:
-                lease = self._open(key, modern, spare)
-        lease.users += 1
+                lease = self._open(key, profile, cwd, modern, spare)
+        lease.callers.append(exchange)
+        lease.arrived()
         return lease
 
-    def done(self, lease: Lease) -> None:
-        lease.users -= 1
-        if lease.released and not lease.users:
-            self._spawn(self._close(lease))
+    def done(self, lease: Lease, exchange: Exchange) -> None:
+        lease.callers.remove(exchange)
+        lease.used = time.monotonic()
+        if lease.released and not lease.callers:
+            self.spawn(self._close(lease))
 
-    def was_reset(self, key: Hashable) -> bool:
-        """Whether state that this key's client counts on was lost. It is told once."""
-        return self._reset.pop(key, True) is None
+    def was_reset(self, scope: Scope) -> bool:
+        """Whether state that this session counts on was lost. It is told once."""
+        return bool(self._reset) and self._reset.pop(scope, True) is None
 
-    def release(self, which: Callable[[Any], bool], *, tell: bool) -> None:
-        for lease in [lease for key, lease in self._leases.items() if which(key)]:
-            self._release(lease, tell=tell)
+    @property
+    def leases(self) -> Iterable[Lease]:
+        return self._leases.values()
 
-    def release_key(self, key: Hashable, *, tell: bool) -> None:
-        if lease := self._leases.get(key):
-            self._release(lease, tell=tell)
+    def leases_of(self, scope: Scope) -> list[Lease]:
+        keys = (Key(scope, variant) for variant in (None, *self._variants))
+        return [self._leases[key] for key in keys if key in self._leases]
 
-    def retire(self) -> None:
-        """Take no more calls, and close each link when its calls are over."""
-        self._first_look.cancel()
-        self.release(lambda _: True, tell=True)
-
-    async def close(self) -> None:
-        self.retire()
-        for lease in self._draining:
-            if lease.link:
-                lease.link.ended(Lost("Sayso is stopping"))
-        while self._tasks or self._draining:
-            await asyncio.sleep(0.01)
-
-    def note(self, trouble: Trouble) -> None:
-        text = self._broker.redactor.text(trouble.in_full)
-        if text != self.last_error:
-            log.error('server "%s": %s', self.name, text)
-        self.last_error = text
-
-    async def _look(self) -> None:
-        """Start the server and read its tools, trying until that has worked once."""
-        while True:
-            try:
-                lease = next(iter(self._leases.values()), None) or self._open(_SPARE, False, None)
-                await asyncio.shield(lease.opening)
-                return
-            except Trouble:
-                await asyncio.sleep(max(self._retry_at - time.monotonic(), 0.05))
-
-    def _open(self, key: Hashable, modern: bool, replaced: Lease | None) -> Lease:
-        if self.trouble and time.monotonic() < self._retry_at:
-            raise NotSent(str(self.trouble))
-        if (
-            self.settings.command
-            and not replaced
-            and len(self._leases) >= self._broker.config.settings.bounds.processes
-        ):
-            idle = [lease for lease in self._leases.values() if lease.link and not lease.users]
-            if not idle:
-                raise NotSent(f"all {len(self._leases)} of its processes are busy; see bounds.processes")
-            replaced = min(idle, key=lambda lease: lease.link.used if lease.link else 0)
-        lease = self._leases[key] = Lease(key)
-        closing = self._release(replaced, tell=True) if replaced else None
-        lease.opening = self._spawn(self._greet(lease, modern, closing))
-        return lease
-
-    async def _greet(self, lease: Lease, modern: bool, after: "asyncio.Task[None] | None") -> Link:
-        try:
-            if after:  # A server that can run only once must be gone first.
-                await asyncio.shield(after)
-            while self._before and any(not old.users for old in self._before._draining):
-                await asyncio.sleep(0.01)
-            self._before = None
-            if self.lacking:
-                raise NotSent(f"the variable {self.lacking} is not set")
-            try:
-                link = await self._dial(lease, modern)
-            except Trouble:
-                if not modern or self.trouble or lease.released:
-                    raise
-                link = await self._dial(lease, modern=False)  # The probe may be what it died of.
-            self._may_be_modern &= link.modern or not modern
-            await self._read_tools(
-                link, whole=self.settings.share == "all" or lease.key == _SPARE or self.state != "up"
-            )
-        except Trouble as trouble:
-            self._fail(lease, trouble)
-            raise NotSent(str(trouble)) from None
-        if self.trouble:
-            log.info('server "%s" is up', self.name)
-        self.trouble, self._pause = None, _FIRST_RETRY_SECONDS
-        self.tried.set()
-        link.on_end = lambda: self._ended(lease)
-        if link.ending:
-            self._ended(lease)
-        return link
-
-    async def _dial(self, lease: Lease, modern: bool) -> Link:
-        if lease.link:
-            await lease.link.transport.close()
-        began = time.monotonic()
-        link = lease.link = Link(
-            self._connect(self.settings), self._notified, lambda data: self._broker.redactor.for_agent(data)
-        )
-        await link.transport.open(link)
-        await greet(link, 2 * self._start_seconds + 3 if modern else None)
-        self._start_seconds = self._start_seconds if modern else time.monotonic() - began
-        return link
-
-    async def _read_tools(self, link: Link, *, whole: bool) -> None:
-        items = await listing(link, "tools/list", "tools", self._broker.config.settings.bounds.tools)
-        named = [bytes(item) for item in items if wire.value((wire.members(item) or {}).get("name"), str)]
-        if len(named) < len(items):
-            log.warning('server "%s": tools without a name are left out: %d', self.name, len(items) - len(named))
-        try:
-            await self._broker.observe(self.name, named, whole=whole)
-        except (TooManyTools, StoreUnavailable, RecursionError, ValueError) as error:
-            raise NotSent(f"its tools cannot be pinned: {error}") from None
-
-    def _notified(self, link: Link, message: wire.Message) -> None:
-        if message.method == "notifications/tools/list_changed" and link.version and link not in self._stale:
-            self._stale.add(link)
-            self._spawn(self._refresh(link))
-
-    async def _refresh(self, link: Link) -> None:
-        try:
-            await asyncio.sleep(0.02)  # Changes come in bursts.
-            self._stale.discard(link)
-            await self._read_tools(link, whole=self.settings.share == "all")
-        except Trouble as trouble:
-            if not link.ending:
-                self.note(trouble)
-
-    def _fail(self, lease: Lease, trouble: Trouble) -> None:
-        if not lease.released:
-            self.note(trouble)
-            self.trouble, self._retry_at = trouble, time.monotonic() + self._pause
-            self._pause = min(2 * self._pause, _LAST_RETRY_SECONDS)
-            self.tried.set()
-            self._release(lease, tell=False)
-
-    def _ended(self, lease: Lease) -> None:
-        if not lease.released and lease.link and lease.link.ending:
-            self.note(lease.link.ending)
-            self._release(lease, tell=True)
-
-    def _release(self, lease: Lease, *, tell: bool) -> "asyncio.Task[None] | None":
+    def release(self, lease: Lease, *, tell: bool) -> "asyncio.Task[None] | None":
+        """Close a link when its calls are over."""
         del self._leases[lease.key]
         lease.released = True
         self._draining.add(lease)
-        if tell and lease.served and self.settings.share == "session":
-            self._reset[lease.key] = None
+        if tell and lease.served and lease.private:
+            self._reset[lease.key.scope] = None
             if len(self._reset) > self._broker.config.settings.bounds.sessions:
                 self._reset.popitem(last=False)
-        return None if lease.users else self._spawn(self._close(lease))
+        return None if lease.callers else self.spawn(self._close(lease))
+
+    def retry(self) -> None:
+        """Try a server that is down now, whatever its pause."""
+        self.health.end_rests()
+        self._dialer.forget_token()
+        self._looking.cancel()
+        self._looking = self._wait(self._look(0))
+
+    def retire(self) -> None:
+        self._retired = True
+        for task in self._waits:
+            task.cancel()
+        for lease in list(self._leases.values()):
+            self.release(lease, tell=True)
+
+    async def close(self) -> None:
+        self.retire()
+        while self._tasks or self._draining:
+            for lease in self._draining:
+                if lease.link:
+                    lease.link.ended(Lost("Sayso is stopping"))
+                lease.close()
+                for exchange in lease.callers:
+                    if exchange.asking:
+                        exchange.leave()
+            await asyncio.sleep(0.01)
+
+    def tools_changed(self, lease: Lease) -> None:
+        if lease.link and lease.link.version and lease not in self._stale and not lease.released:
+            self._stale.add(lease)
+            self.spawn(self._refresh(lease, lease.link))
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        task = asyncio.get_running_loop().create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _key(self, exchange: Exchange) -> Key:
+        share, profile = self.settings.share, exchange.profile
+        if share != "session":
+            # A process is shared across eras. An HTTP server that has both is spoken to in each.
+            modern = profile.modern == self._dialer.eras.get(profile.modern, True) if self.settings.url else None
+            return Key(None if share == "all" else exchange.home[0], modern)
+        lease = self._leases.get(key := Key(exchange.home))
+        # A legacy link's capabilities are fixed, and a modern client's may grow with any request.
+        if lease and not profile.questions <= lease.profile.questions and not (lease.link and lease.link.modern):
+            self._variants.add(profile.questions)
+            return Key(exchange.home, profile.questions)
+        return key
+
+    def _profile(self, exchange: Exchange) -> Profile:
+        return exchange.profile if self.settings.share == "session" else _SHARED
+
+    def _cwd(self, exchange: Exchange) -> str | None:
+        settings = self.settings
+        return (
+            exchange.client.cwd if settings.command and settings.cwd is None and settings.share == "session" else None
+        )
+
+    def _suits(self, spare: Lease, profile: Profile, cwd: str | None, modern: bool) -> bool:
+        eras = self._dialer.eras
+        wanted = eras.get(True, True) if modern else not eras.get(False, True)
+        has = spare.link.modern if spare.link and spare.opening.done() else bool(self.settings.url)
+        same = (spare.profile.capabilities, spare.cwd) == (profile.capabilities, cwd)
+        return same and has == wanted and (profile.modern or profile.version == spare.profile.version)
+
+    async def _look(self, pause: float) -> None:
+        """Start the server and read its tools, trying until some link to it is open."""
+        await asyncio.sleep(pause)
+        profile = _PLAIN if self.settings.share == "session" else _SHARED
+        while not self.health.tried.is_set() or self.health.trouble or (pause and not self._leases):
+            with suppress(Trouble):
+                lease = self._leases.get(_SPARE) or next(iter(self._leases.values()), None)
+                lease = lease or self._open(_SPARE, profile, None, bool(self.settings.url), None)
+                await asyncio.shield(lease.opening)
+                return
+            await asyncio.sleep(max(self.health.rest(None), 0.05))
+
+    async def _revive(self, key: Key, profile: Profile, cwd: str | None, pause: float) -> None:
+        """Open a link again for as long as its clients have subscriptions on it."""
+        while True:
+            await asyncio.sleep(max(pause, self.health.rest(cwd)))
+            if key in self._leases or not self.listeners.uris(self.name, key.scope):
+                return
+            with suppress(Trouble):
+                await asyncio.shield(self._open(key, profile, cwd, profile.modern, self._leases.get(_SPARE)).opening)
+                return
+
+    def _open(self, key: Key, profile: Profile, cwd: str | None, modern: bool, replaced: Lease | None) -> Lease:
+        self.health.require_rested(cwd)
+        most = self._broker.config.settings.bounds.processes
+        if self.settings.command and not replaced and len(self._leases) >= most:
+            if not (idle := [lease for lease in self._leases.values() if self._is_idle(lease)]):
+                raise NotSent(f"all {len(self._leases)} of its processes are in use; see bounds.processes")
+            replaced = min(idle, key=lambda lease: lease.used)
+        lease = self._leases[key] = Lease(self, key, profile, cwd)
+        # A server that can run only once must be gone first.
+        closing = self.release(replaced, tell=True) if replaced else None
+        lease.opening = self.spawn(self._greet(lease, modern, closing if self.settings.command else None))
+        return lease
+
+    def _is_idle(self, lease: Lease) -> bool:
+        scope = lease.key.scope
+        live = isinstance(scope, tuple) and self._broker.sessions.in_use(scope)
+        return lease.opening.done() and not lease.callers and not live
+
+    async def _greet(self, lease: Lease, modern: bool, after: "asyncio.Task[None] | None") -> Link:
+        # The tools of a link that speaks for no one client are the server's whole list.
+        whole = lease.key == _SPARE or not lease.private
+        try:
+            if after:
+                await asyncio.shield(after)
+            while self._before and any(not old.callers for old in self._before._draining):
+                await asyncio.sleep(0.01)
+            self._before = None
+            link, greeting = await self._dialer.open(lease, modern)
+            lease.subscriptions = Subscriptions(
+                link, lambda: self.listeners.uris(self.name, lease.key.scope), lambda: self.tools_changed(lease)
+            )
+            await lease.subscriptions.update()
+            await self._read_tools(lease, link, whole=whole)
+            self._views[lease.profile.capabilities, lease.cwd] = lease.view or ()
+            if whole or self.name not in self._broker.greetings:
+                await self._broker.greeted(self.name, greeting)
+        except Trouble as trouble:
+            if not lease.released:
+                self.health.failed(lease.cwd, trouble)
+                self.release(lease, tell=False)
+                self._keep_looking(lease.cwd, self.health.rest(lease.cwd))
+            raise NotSent(str(trouble)) from None
+        if len(self._views) > _MAX_VIEWS:
+            del self._views[next(iter(self._views))]
+        self.health.started(lease.cwd)
+        self.listeners.announce_tools(None if whole else lease.key.scope)
+        link.on_end = lambda: self._ended(lease, link)
+        if link.ending:
+            self._ended(lease, link)
+        return link
+
+    async def _read_tools(self, lease: Lease, link: Link, *, whole: bool) -> None:
+        lease.view = await self._dialer.read_tools(link, whole=whole)
+        if whole:
+            self._views[lease.profile.capabilities, lease.cwd] = lease.view
+
+    async def _refresh(self, lease: Lease, link: Link) -> None:
+        whole = lease.key == _SPARE or self.settings.share == "all"
+        try:
+            await asyncio.shield(lease.opening)
+            await asyncio.sleep(0.02)  # Changes come in bursts.
+            self._stale.discard(lease)
+            await self._read_tools(lease, link, whole=whole)
+            self.listeners.announce_tools(None if whole else lease.key.scope, said_by=self.name)
+        except Trouble as trouble:
+            self._stale.discard(lease)
+            if not link.ending:
+                self.health.note(trouble)
+
+    def _ended(self, lease: Lease, link: Link) -> None:
+        if not lease.released and link.ending:
+            pause = self.health.died(link.ending, time.monotonic() - lease.began)
+            self.release(lease, tell=True)
+            self._wait(self._revive(lease.key, lease.profile, lease.cwd, pause))
+            if not lease.private or lease.key == _SPARE:
+                self._keep_looking(None, pause)
+
+    def _keep_looking(self, cwd: str | None, pause: float) -> None:
+        if cwd is None and self._looking.done() and not self._retired:
+            self._looking = self._wait(self._look(pause))
 
     async def _close(self, lease: Lease) -> None:
         while not lease.opening.done():
             if lease.link:
                 lease.link.ended(Lost("it was stopped"))
             await asyncio.wait([lease.opening], timeout=0.05)
+        lease.close()
         if lease.link:
+            await asyncio.sleep(0)  # Lets the end of its subscription go out first.
             await lease.link.transport.close()
             lease.link.ended(Lost("it was stopped"))
         self._draining.discard(lease)
 
-    def _spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-        task = asyncio.get_running_loop().create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
+    def _wait(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """A task that mostly sleeps, and that retiring ends."""
+        task = self.spawn(work)
+        self._waits.add(task)
+        task.add_done_callback(self._waits.discard)
         return task
 
     def _reap(self, task: "asyncio.Task[Any]") -> None:

@@ -1,30 +1,35 @@
-"""The configured servers, as the pipeline's target."""
+"""The configured servers: the pipeline's target, and the way to them for requests that are no calls."""
 
 import asyncio
 import time
-from collections.abc import Iterable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Collection, Coroutine, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sayso.broker import Broker
 from sayso.config.settings import ServerSettings
 from sayso.pipeline import CANCELLED, CANCELLED_UNSENT
 from sayso.ports import Caller, Refusal, Result, Tracer
-from sayso.sessions import SessionKey, session_key
-from sayso_adapters.mcp import spans
+from sayso.sessions import SessionKey
+from sayso_adapters.mcp import spans, wire
 from sayso_adapters.mcp.exchange import Exchange
+from sayso_adapters.mcp.listeners import Listeners, Scope
 from sayso_adapters.mcp.upstream import relay
 from sayso_adapters.mcp.upstream.children import Children
+from sayso_adapters.mcp.upstream.dialer import Dialer
 from sayso_adapters.mcp.upstream.greeting import START_SECONDS
+from sayso_adapters.mcp.upstream.lease import Lease
 from sayso_adapters.mcp.upstream.link import Cancelled, Link
 from sayso_adapters.mcp.upstream.server import Server
-from sayso_adapters.mcp.upstream.stdio import Stdio
-from sayso_adapters.mcp.upstream.transport import Expired, Lost, NotSent, Transport
+from sayso_adapters.mcp.upstream.transport import Expired, Lost, NotSent, Trouble
+from sayso_adapters.mcp.wire import Answer, Members, Message
 from sayso_policies.values import Call
 
 if TYPE_CHECKING:
     from aiohttp import ClientSession
 
+_T = TypeVar("_T")
+_ALONE_SECONDS, _AMONG_OTHERS_SECONDS, _SLUGGISH_SECONDS = 30.0, 5.0, 0.5
 _RESET = 'Note from Sayso: the server "{}" was restarted before this call, and has lost what it kept from earlier ones.'
 
 
@@ -33,66 +38,128 @@ class Servers:
 
     def __init__(self, broker: Broker, tracer: Tracer | None = None, only: Iterable[str] | None = None) -> None:
         self.running: dict[str, Server] = {}
+        self.listeners = Listeners()
+        self.listeners.on_open = self._client_listens
         self._broker, self._tracer = broker, tracer
         self._only = None if only is None else set(only)
         self._retiring: list[Server] = []
         self._children = Children()
-        self._pool: ClientSession | None = None
+        self._http: ClientSession | None = None
         self._closed = False
         broker.listeners.append(self._follow_config)
-        broker.sessions.on_end.append(self._session_left_memory)
+        broker.sessions.on_end.append(lambda key: self.disconnect(key, tell=key[2] is not None))
         self._follow_config()
 
     async def invoke(self, call: Call, caller: Caller) -> Result:
-        exchange = caller if isinstance(caller, Exchange) else Exchange({}, {}, False, lambda _: None, {})
-        name = call.tool.partition(".")[0]
+        assert isinstance(caller, Exchange), "only the MCP door calls servers"
+        name, method, params = relay.request_of(call, caller)
         try:
             try:
-                return await self._invoke(name, call, exchange)
+                return await self._invoke(name, method, params, call, caller)
             except Expired:  # The server turned the call away unread, so it can go once more on a new session.
-                return await self._invoke(name, call, exchange)
+                return await self._invoke(name, method, params, call, caller)
         except Cancelled:
             return CANCELLED
         except NotSent as trouble:
-            return Refusal("UNAVAILABLE", f'The server "{name}" is not available: {trouble}.', "upstream").result()
+            return Refusal("UNAVAILABLE", unavailable(name, trouble), "upstream").result()
         except Lost as trouble:
             return Refusal("OUTCOME_UNKNOWN", f'The call went to "{name}", but {trouble}.', "upstream").result()
+
+    async def forward(self, name: str, method: str, params: Mapping[str, Any], exchange: Exchange) -> Message:
+        """A request that reads a list or the like, and so needs no decision. Raises `Trouble`."""
+        try:
+            return await self._forward(name, method, params, exchange)
+        except Expired:
+            return await self._forward(name, method, params, exchange)
+
+    @asynccontextmanager
+    async def leased(self, name: str, exchange: Exchange) -> AsyncIterator[tuple[Lease, Link]]:
+        server = self._server(name)
+        lease = server.acquire(exchange)
+        try:
+            link = await asyncio.shield(lease.opening)
+            await lease.prepare(link, exchange, for_call=False)
+            yield lease, link
+        finally:
+            server.done(lease, exchange)
 
     async def locate(self, server: str) -> str | None:
         await self.first_look([server], START_SECONDS)
         if server in self._broker.pins or server not in self.running:
             return None
-        return f'The server "{server}" is not available: {self.running[server].trouble or "it is still starting"}.'
+        return unavailable(server, self.running[server].health.trouble or "it is still starting")
 
     async def first_look(self, names: Iterable[str], seconds: float) -> None:
         """Wait for these servers to answer or fail, but no longer than `seconds` from when each was started."""
-        for server in [self.running[name] for name in names if name in self.running]:
-            if not server.tried.is_set():
+        for health in [self.running[name].health for name in names if name in self.running]:
+            if not health.tried.is_set():
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(server.tried.wait(), server.began + seconds - time.monotonic())
+                    await asyncio.wait_for(health.tried.wait(), health.began + seconds - time.monotonic())
 
-    def disconnect(self, agent: str, session: str) -> None:
-        """Close the links of a session whose client has said that it is done."""
-        for server in self.running.values():
-            if server.settings.share == "session":
-                server.release(lambda key: key[0] == agent and key[2:] == (session,), tell=False)
+    def in_scope(self, exchange: Exchange) -> list[str]:
+        return [
+            name
+            for name in self._broker.catalog.prefixes
+            if exchange.client.server in (None, name) and name in self.running
+        ]
+
+    async def briefly_await(self, exchange: Exchange, names: Collection[str]) -> None:
+        """Give servers that have never answered time to start, and less of it if that holds up others."""
+        if names:
+            await self.first_look(names, _AMONG_OTHERS_SECONDS)
+            others = any(name in self._broker.greetings for name in self.in_scope(exchange))
+            await self.first_look(() if others else names, _ALONE_SECONDS)
+
+    async def each(self, exchange: Exchange, work: Mapping[str, Coroutine[Any, Any, _T]]) -> dict[str, _T]:
+        """The results of asking several servers at once, without those that keep the others waiting."""
+        tasks = {name: self._server(name).spawn(job) for name, job in work.items()}
+        health = {name: self.running[name].health for name in tasks}
+        if prompt := [task for name, task in tasks.items() if not health[name].sluggish]:
+            await asyncio.wait(
+                prompt, timeout=_AMONG_OTHERS_SECONDS if len(self.in_scope(exchange)) > 1 else _ALONE_SECONDS
+            )
+        if late := [task for task in tasks.values() if not task.done() and task not in prompt]:
+            await asyncio.wait(late, timeout=_SLUGGISH_SECONDS)
+        for name, task in tasks.items():
+            health[name].sluggish = not task.done()
+        return {name: task.result() for name, task in tasks.items() if task.done()}
+
+    def tell(self, home: SessionKey, method: str, params: Members | None) -> None:
+        """Pass a legacy client's notification to the servers that are its own."""
+        for _, lease in self._own(home):
+            if lease.link and lease.opening.done() and not lease.link.modern:
+                lease.link.notify(method, params)
+
+    def update_subscriptions(self, names: Iterable[str], exchange: Exchange) -> None:
+        """Let open links drop the subscriptions that nobody wants any more."""
+        for server in (self.running[name] for name in names if name in self.running):
+            if (lease := server.lease_of(exchange)) and lease.subscriptions:
+                server.spawn(lease.subscriptions.update())
+
+    def disconnect(self, home: SessionKey, *, tell: bool = False) -> None:
+        """Close a session's own links."""
+        for server, lease in self._own(home):
+            server.release(lease, tell=tell)
+
+    def homes(self, agent: str, connection: str) -> set[SessionKey]:
+        """The sessions, of whichever subject, whose links are those of one connection."""
+        scopes = {lease.key.scope for server in self.running.values() for lease in server.leases}
+        return {scope for scope in scopes if isinstance(scope, tuple) and scope[::2] == (agent, connection)}
 
     async def close(self) -> None:
         self._closed = True
         servers, self.running = [*self.running.values(), *self._retiring], {}
         await asyncio.gather(*(server.close() for server in servers))
-        if self._pool:
-            await self._pool.close()
+        if self._http:
+            await self._http.close()
         self._children.close()
 
-    async def _invoke(self, name: str, call: Call, exchange: Exchange) -> Result:
-        if (server := self.running.get(name)) is None:
-            raise NotSent("Sayso is stopping" if self._closed else "it is no longer configured")
-        key = server.key_for(session_key(call.agent, call.subject, call.session))
-        pin = self._broker.catalog.pins.get(call.tool)
-        lease = server.acquire(key, exchange.modern)
+    async def _invoke(self, name: str, method: str, params: dict[str, Any], call: Call, exchange: Exchange) -> Result:
+        server, pin = self._server(name), self._broker.catalog.pins.get(call.tool)
+        lease = server.acquire(exchange)
         try:
             link = lease.opening.result() if lease.opening.done() else await asyncio.shield(lease.opening)
+            await lease.prepare(link, exchange, for_call=True)
             if exchange.gone:
                 return CANCELLED_UNSENT
             now = self._broker.catalog.pins.get(call.tool)
@@ -101,40 +168,71 @@ class Servers:
             marked = link.modern and server.settings.url and now and b"x-mcp-header" in now.pinned.text
             headers = relay.param_headers(now.pinned.table("inputSchema"), call.args) if marked and now else {}
             lease.served = link.transport.stateful
-            notice = _RESET.format(name) if server.was_reset(key) else None
-            return await self._send(link, server.settings.timeout, call, exchange, headers, notice)
+            return await self._send(server, link, method, params, exchange, headers)
         except Lost as trouble:
-            if not (lease.link and lease.link.ending):
-                server.note(trouble)
+            if lease.link and lease.link.ending:
+                server.was_reset(exchange.home)  # This answer says so.
             else:
-                server.was_reset(key)  # This answer says so.
+                server.health.note(trouble)
             raise
         finally:
-            server.done(lease)
+            server.done(lease, exchange)
 
     async def _send(
-        self, link: Link, timeout: float, call: Call, exchange: Exchange, headers: dict[str, str], notice: str | None
+        self,
+        server: Server,
+        link: Link,
+        method: str,
+        params: dict[str, Any],
+        exchange: Exchange,
+        headers: dict[str, str],
     ) -> Result:
-        params, meta = relay.call_params(call, exchange), relay.call_meta(exchange, link.modern)
-        if self._tracer is None:
-            return relay.result_of(
-                await link.request("tools/call", params, timeout, meta, exchange, headers), exchange, notice
+        async def converse(meta: Mapping[str, Any]) -> tuple[Message, Result]:
+            reset = method == "tools/call" and server.was_reset(exchange.home)
+            response = await relay.converse(
+                server.name, link, method, params, server.settings.timeout, meta, exchange, headers
             )
-        name, attributes = spans.describe("tools/call", params["name"], link.version)
-        with self._tracer.span(
-            name, {**attributes, **link.transport.attributes, "sayso.call.id": call.id}, "client"
-        ) as span:
-            response = await link.request("tools/call", params, timeout, meta | span.carrier(), exchange, headers)
-            result = relay.result_of(response, exchange, notice)
+            structured = response.result.get("structuredContent") if response.result else None
+            notice = _RESET.format(server.name) if reset else None
+            return response, relay.result_of(
+                server.name, relay.for_client(method, response, link, exchange), structured, notice
+            )
+
+        meta = relay.meta_of(exchange, link)
+        if self._tracer is None:
+            return (await converse(meta))[1]
+        name, attributes = spans.describe(method, params.get("name", params.get("uri")), link.version)
+        attributes |= {**link.transport.attributes, "sayso.call.id": exchange.call_id or ""}
+        with self._tracer.span(name, attributes, "client") as span:
+            response, result = await converse(meta | span.carrier())
             span.annotate({"jsonrpc.request.id": bytes(response.id).decode()})
             spans.conclude(span, result)
             return result
 
+    async def _forward(self, name: str, method: str, params: Mapping[str, Any], exchange: Exchange) -> Message:
+        async with self.leased(name, exchange) as (_, link):
+            timeout = min(self._server(name).settings.timeout, START_SECONDS)
+            response = await link.request(method, params, timeout, relay.meta_of(exchange, link), exchange)
+            response = wire.parse(self._broker.redactor.for_agent(Answer.of(response).to(response.id)))
+            return relay.for_client(method, response, link, exchange)
+
+    def _server(self, name: str) -> Server:
+        if (server := self.running.get(name)) is None:
+            raise NotSent("Sayso is stopping" if self._closed else "it is no longer configured")
+        return server
+
+    def _own(self, home: Scope) -> list[tuple[Server, Lease]]:
+        return [(server, lease) for server in self.running.values() for lease in server.leases_of(home)]
+
+    def _client_listens(self, home: Scope) -> None:
+        for _, lease in self._own(home):
+            lease.arrived()
+
     def _follow_config(self) -> None:
         if self._closed:
             return
-        config = self._broker.config
-        wanted = {n: s for n, s in config.settings.servers.items() if self._only is None or n in self._only}
+        broker = self._broker
+        wanted = {n: s for n, s in broker.config.settings.servers.items() if self._only is None or n in self._only}
         retired: dict[str, Server] = {}
         for name, server in list(self.running.items()):
             if name in wanted and _connection(wanted[name]) == _connection(server.settings):
@@ -145,25 +243,23 @@ class Servers:
         self._retiring = [*(old for old in self._retiring if not old.finished), *retired.values()]
         for name, settings in wanted.items():
             if name not in self.running:
-                self.running[name] = Server(name, settings, config.lacking.get(name), self._broker, self._transport)
+                dialer = Dialer(name, settings, broker, self._children, self._pool)
+                self.running[name] = Server(name, settings, broker, self.listeners, dialer)
                 if name in retired:
                     self.running[name].succeed(retired[name])
+        self.listeners.announce_tools()
 
-    def _transport(self, settings: ServerSettings) -> Transport:
-        config = self._broker.config
-        limit = config.settings.bounds.message_size
-        if not settings.url:
-            return Stdio(settings, config.path, self._children, limit)
-        from sayso_adapters.mcp.upstream.streamable import Streamable, connection_pool
+    def _pool(self) -> "ClientSession":
+        from sayso_adapters.mcp.upstream.remote import connection_pool
 
-        self._pool = self._pool or connection_pool()
-        return Streamable(settings, self._pool, limit)
+        self._http = self._http or connection_pool()
+        return self._http
 
-    def _session_left_memory(self, key: SessionKey) -> None:
-        for server in self.running.values():
-            server.release_key(key, tell=key[2] is not None)
+
+def unavailable(name: str, why: Trouble | str) -> str:
+    return f'The server "{name}" is not available: {why}.'
 
 
 def _connection(settings: ServerSettings) -> dict[str, Any]:
     """The settings that a running server cannot take a change of."""
-    return settings.model_dump(exclude={"prefix", "timeout"})
+    return settings.model_dump(exclude={"prefix", "timeout", "strict"})

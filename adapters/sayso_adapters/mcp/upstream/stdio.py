@@ -23,11 +23,11 @@ class Stdio(asyncio.SubprocessProtocol):
     attributes: Mapping[str, str | int] = {"network.transport": "pipe"}
     stateful = True
 
-    def __init__(self, settings: ServerSettings, config: Path, children: Children, limit: int) -> None:
+    def __init__(self, settings: ServerSettings, config: Path, cwd: str | None, children: Children, limit: int) -> None:
         assert settings.command
         command = str(beside(config, settings.command)) if os.sep in settings.command else settings.command
         self._argv, self._env = [command, *settings.args], settings.env
-        self._cwd = beside(config, settings.cwd or ".")
+        self._cwd = Path(cwd) if cwd else beside(config, settings.cwd or ".")
         self._children, self._limit = children, limit
         self._output, self._errors = Lines(limit), Lines(_ERROR_LINE_BYTES)
         self._last_errors: deque[bytes] = deque(maxlen=20)
@@ -48,6 +48,9 @@ class Stdio(asyncio.SubprocessProtocol):
         if self._stdin.get_write_buffer_size() > 2 * self._limit:
             raise NotSent("it has stopped reading its input")
         self._stdin.write(one_line(data) + b"\n")
+
+    def listen(self, headers: Mapping[str, str]) -> None:
+        pass
 
     def abandon(self, id: int) -> bool:
         return False

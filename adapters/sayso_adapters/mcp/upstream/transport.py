@@ -26,6 +26,14 @@ class Expired(NotSent):
     """The server no longer knows our session, and turned the request away unread."""
 
 
+class Unauthorized(NotSent):
+    """The server wants other credentials, whichever era it is spoken to in."""
+
+
+class WrongTransport(NotSent):
+    """The address does not take Streamable HTTP, and may speak the older transport."""
+
+
 class Lost(Trouble):
     """The request went out, and no answer came."""
 
@@ -52,6 +60,9 @@ class Transport(Protocol):
 
     def send(self, data: bytes, id: int | None, headers: Mapping[str, str]) -> None:
         """Messages without an id reach the server before any that is sent later. May raise `NotSent`."""
+
+    def listen(self, headers: Mapping[str, str]) -> None:
+        """Start to take what a legacy server says outside any request, where that needs asking for."""
 
     def abandon(self, id: int) -> bool:
         """Stop waiting for an answer. True if that alone tells a modern server to stop."""

@@ -1,0 +1,59 @@
+"""The tools that a client is shown: the pinned ones that its agent may call and that its servers list for it."""
+
+import asyncio
+from contextlib import suppress
+
+from sayso.broker import Broker
+from sayso.catalog import Catalog
+from sayso_adapters.mcp import eras, wire
+from sayso_adapters.mcp.exchange import Exchange
+from sayso_adapters.mcp.upstream.servers import Servers
+from sayso_adapters.mcp.upstream.transport import Trouble
+
+_MAX_CACHED = 4096
+
+
+class ToolLists:
+    def __init__(self, broker: Broker, servers: Servers) -> None:
+        self._broker, self._servers = broker, servers
+        self._catalog: Catalog | None = None
+        self._names: dict[str, list[str]] = {}
+        self._texts: dict[object, bytes] = {}
+
+    async def learn(self, exchange: Exchange) -> None:
+        """Some servers list other tools for other capabilities or folders. Ask those not yet asked for the like."""
+        servers, names = self._servers, self._servers.in_scope(exchange)
+        await servers.briefly_await(exchange, [name for name in names if name in self._broker.catalog.unseen])
+        running = (servers.running[name] for name in names if name in servers.running)
+        strangers = [
+            server.name for server in running if server.health.tried.is_set() and server.view(exchange) is None
+        ]
+        await servers.each(exchange, {name: self._open(name, exchange) for name in strangers})
+
+    def parts(self, exchange: Exchange) -> tuple[bytes, ...]:
+        """Each server's definitions, as the inside of a JSON array."""
+        if (catalog := self._broker.catalog) is not self._catalog or len(self._texts) > _MAX_CACHED:
+            self._catalog, self._names, self._texts = catalog, {}, {}
+            for name in catalog.pins:
+                self._names.setdefault(name.partition(".")[0], []).append(name)
+        client, parts = exchange.client, []
+        for server in self._servers.in_scope(exchange):
+            view = self._servers.running[server].view(exchange)
+            key = (server, client.agent, client.server, exchange.profile.modern, view)
+            if key not in self._texts:
+                offered = catalog.offered(client.agent)
+                names = self._names.get(server, ()) if view is None else (f"{server}.{own}" for own in view)
+                self._texts[key] = b",".join(self._text(catalog, name, exchange) for name in names if name in offered)
+            parts.append(self._texts[key])
+        return tuple(filter(None, parts))
+
+    async def _open(self, name: str, exchange: Exchange) -> None:
+        with suppress(Trouble):
+            async with self._servers.leased(name, exchange):
+                await asyncio.sleep(0)
+
+    def _text(self, catalog: Catalog, name: str, exchange: Exchange) -> bytes:
+        text = eras.tool_for(exchange.profile, self._broker.redactor.for_agent(catalog.pins[name].pinned.text))
+        if exchange.client.server:
+            return text
+        return wire.encode((wire.members(text) or {}) | {"name": wire.raw(catalog.exposed[name])})

@@ -1,0 +1,176 @@
+"""`sayso stdio`, and the broker that it starts."""
+
+import json
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import mcp
+import mcp_types as t
+import pytest
+
+from sayso.state import StateDir
+from tests.harness import ENVELOPE, ERAS, OTHER_KEY, SAYSO, TESTS, Client, alive, rule, scripted, until
+
+MAIN = ("--agent", "main")
+
+
+def broker(project):
+    announcement = StateDir(project.log.parent).announcement()
+    return announcement and int(announcement.split()[1])
+
+
+def starts(project):
+    return len(project.sql("SELECT 1 FROM events WHERE kind = 'start'"))
+
+
+@pytest.mark.parametrize("era", ERAS)
+async def test_the_official_client_launches_it(project, era):
+    async def elicited(context, params):
+        return t.ElicitResult(action="accept", content={"name": "Ada"})
+
+    project.relayed = True
+    server = f"[servers.s]\ncommand = '{sys.executable}'\nargs = ['{TESTS}/servers/complete.py']\n"
+    project.write(server + rule("all", "allow", tools="*"))
+    launch = mcp.StdioServerParameters(
+        command=SAYSO[0], args=[*SAYSO[1:], "stdio", "s", *MAIN, "--config", str(project.config)]
+    )
+    async with mcp.Client(
+        launch, mode="legacy" if era == "legacy" else "auto", elicitation_callback=elicited
+    ) as client:
+        assert client.instructions == "Ask for anything."
+        tool = "test_elicitation" if era == "legacy" else "test_input_required_result_elicitation"
+        assert "Ada" in (await client.call_tool(tool)).content[0].text
+        assert "static text" in (await client.read_resource("test://static-text")).contents[0].text
+    assert alive(broker(project)) and project.calls()[-1]["tool"] == "resource:s"
+
+
+def test_ten_relays_at_once_get_one_broker_and_each_its_own_server_in_its_own_folder(project):
+    project.write(
+        scripted(more=f'env = {{ WITNESS = "{project.folder}/received.jsonl" }}') + scripted("fixed", 'cwd = "."')
+    )
+    folders = [project.folder / str(n) for n in range(10)]
+    relays = [project.relay(*MAIN, cwd=folder) for folder in folders if not folder.mkdir()]
+    with ThreadPoolExecutor(10) as pool:
+        facts = list(pool.map(lambda relay: relay.initialize().call("s_echo").facts, relays))
+    assert [one["cwd"] for one in facts] == list(map(str, folders))
+    assert relays[0].call("fixed_echo").facts["cwd"] == str(project.folder)
+    assert starts(project) == 1 and len({call["session"] for call in project.calls()}) == 10
+    relays[0].process.kill()
+    relays[1].process.stdin.close()
+    assert relays[1].process.wait(10) == 0
+    until(lambda: not alive(facts[0]["pid"]) and not alive(facts[1]["pid"]))
+    assert alive(facts[2]["pid"])
+
+
+def test_a_session_outlives_a_stop_and_a_crash(project):
+    labels = '[tools."s.echo"]\nlabels = "untrusted"\n' + rule("r", "deny", "'untrusted' in session.labels")
+    project.canned("s", "resources/subscribe", {})
+    relay = project.write(scripted(more='env = { CANNED = "s" }') + labels).relay("s", *MAIN).initialize()
+    assert relay.call("echo").code == "ok" and relay.request("resources/subscribe", {"uri": "a://b"}).result == {}
+    assert project.cli("stop").stdout == "stopped\n"
+    time.sleep(0.8)
+    assert broker(project) is None
+    assert relay.call("refund", {"amount": 1}).code == "DENIED"
+    until(lambda: len(project.received("resources/subscribe")) == 2)
+
+    relay.send("tools/call", {"name": "act", "arguments": {"sleep": 30}})
+    until(lambda: len(project.received()) == 2)
+    os.kill(broker(project), signal.SIGKILL)
+    assert relay.read().code == "OUTCOME_UNKNOWN"
+    assert relay.call("act").code == "ok"
+    assert [call["status"] for call in project.calls()] == ["ok", "refused", "unknown", "ok"]
+    assert len({call["session"] for call in project.calls()}) == 1 and len(project.received()) == 3
+
+
+def test_calls_through_a_stop_are_each_made_once(project):
+    relay = project.write(scripted()).relay(*MAIN).initialize()
+    relay.send("subscriptions/listen", {"_meta": ENVELOPE, "notifications": {"toolsListChanged": True}})
+    assert "acknowledged" in relay.read().messages[0]["method"]
+    first, made = broker(project), 0
+    while starts(project) < 2:
+        assert relay.call("s_act", {"n": made}).code == "ok"
+        if (made := made + 1) == 3:
+            os.kill(first, signal.SIGTERM)
+    assert [call["params"]["arguments"]["n"] for call in project.received()] == list(range(made))
+    project.write(scripted("t"))
+    heard = (relay.read().messages[0] for _ in range(3))
+    assert next(message for message in heard if "params" in message)["method"] == "notifications/tools/list_changed"
+
+
+def test_a_newer_relay_takes_over_once_calls_have_ended(project):
+    old = project.write(scripted()).relay(*MAIN).initialize()
+    first = broker(project)
+    old.send("tools/call", {"name": "s_act", "arguments": {"sleep": 1}})
+    until(project.received)
+    (project.folder / "newer").mkdir()
+    (project.folder / "newer/sitecustomize.py").write_text("import sayso; sayso.__version__ = '99.0.0'")
+    new = project.relay(*MAIN, env={"PYTHONPATH": str(project.folder / "newer")}).initialize()
+    assert old.read().code == new.call("s_echo").code == old.call("s_echo").code == "ok"
+    assert not alive(first) and json.loads(project.cli("status", "--json").stdout)[0]["version"] == "99.0.0"
+    assert starts(project) == 2
+
+
+def test_a_background_broker_leaves_when_idle_but_not_while_it_is_needed(project):
+    project.write(scripted() + '[bounds]\nbroker_idle = "0.3s"')
+    for over_http in (False, True):
+        relay = project.relay(*MAIN).initialize()
+        pid = broker(project)
+        if over_http:
+            Client(int(StateDir(project.log.parent).broker_url().split(":")[2])).initialize()
+        time.sleep(0.8)
+        assert alive(pid)
+        relay.process.stdin.close()
+        time.sleep(1) if over_http else until(lambda pid=pid: not alive(pid))
+    assert alive(pid)
+
+
+def test_a_broken_config_starts_the_last_good_one_and_says_so(project):
+    project.write("[[rules]\n")
+    first = project.relay(*MAIN).process
+    assert first.wait(20) == 2 and b"not valid TOML" in first.stderr.read()
+    project.write(scripted() + rule("no", "deny", tools="s.act")).relay(*MAIN).initialize().process.terminate()
+    project.cli("stop")
+    good = project.config.read_text()
+    project.config.write_text(good + "[[rules]\n")
+    relay = project.relay(*MAIN).initialize()
+    assert b"the last good config is in force" in relay.process.stderr.readline()
+    assert relay.call("s_act").code == "DENIED" and "not valid TOML" in project.cli("status").stdout
+    project.config.write_text(good.replace('"deny"', '"allow"'))
+    until(lambda: relay.call("s_act").code == "ok")
+
+
+def test_the_env_file_wins_and_a_taken_port_is_no_obstacle(project, shared_project):
+    (project.folder / ".env").write_text("WHERE=file")
+    project.write(scripted(more='env = { WHERE = "${WHERE}" }'), top='env_file = ".env"')
+    project.config.write_text(project.config.read_text().replace(":0", f":{shared_project.serve('').port}"))
+    relay = project.relay(*MAIN, env={"WHERE": "client"}).initialize()
+    assert relay.call("s_echo", {"env": True}).facts["env"]["WHERE"] == "file"
+
+
+def test_a_relay_says_which_agent_it_is_and_bad_input_is_answered_under_its_id(project):
+    project.serve(scripted() + '[bounds]\nmessage_size = "64KiB"')
+    for args, env, cause in (
+        ((), {}, "--agent: main, other"),
+        (("ss", *MAIN), {}, 'did you mean "s"?'),
+        ((), {"SAYSO_KEY": "x"}, "not the key"),
+    ):
+        process = project.relay(*args, env=env).process
+        assert process.wait(10) == 2 and cause in process.stderr.read().decode()
+    relay = project.relay(env={"SAYSO_KEY": OTHER_KEY}).initialize()
+    assert relay.call("s_echo", {"a": "x" * 70_000}).messages[0]["id"] == 1
+    relay.process.stdin.write(b'{"jsonrpc":"2.0","id":"q","method":"ping",oops}\n')
+    relay.send("tools/call", {"name": "s_echo", "arguments": {"sleep": 0.2}})
+    relay.process.stdin.close()
+    broken, last = relay.read(), relay.read()
+    assert (broken.messages[0]["id"], broken.error["code"], last.code) == ("q", -32700, "ok")
+    assert project.calls()[-1]["agent"] == "other"
+
+
+def test_a_relay_imports_nothing_heavy(project):
+    relay = project.serve().relay(*MAIN, env={"PYTHONPROFILEIMPORTTIME": "1"}).initialize()
+    relay.process.stdin.close()
+    imported = {line.split("|")[-1].strip() for line in relay.process.stderr.read().decode().splitlines()}
+    assert "json" in imported and not imported & {"asyncio", "click", "pydantic", "msgspec", "subprocess", "typing"}
