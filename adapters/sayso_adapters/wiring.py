@@ -73,7 +73,7 @@ async def serve(config: Config, opened: Callable[[Broker], None], ready: Callabl
         )
         tasks = [asyncio.create_task(upkeep.forever(chore)) for chore in chores]
         gc.freeze()  # What was loaded stays, so the collector need not walk it again and again.
-        gc.set_threshold(20_000)
+        gc.set_threshold(3000, 3, 3)
         state.announce(url := _url(sock))
         ready(url)
         await lifetime.over.wait()

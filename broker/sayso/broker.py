@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from contextlib import suppress
 
 from sayso import pins as pinning
@@ -17,7 +17,7 @@ from sayso.pins import Definition, Pins, ServerPins
 from sayso.sessions import Sessions
 from sayso.state import StateDir, StateError
 from sayso_audit.store import Keep, Put, Store, StoreUnavailable
-from sayso_policies.redaction import Redactor, maskable
+from sayso_policies.redaction import MASK, Redactor, maskable
 
 log = logging.getLogger("sayso")
 
@@ -83,16 +83,18 @@ class Broker:
         log.info("reloaded: %d rules, policy %s", len(config.policy.rules), config.policy.hash[:12])
         return self._warn()
 
-    async def observe(self, server: str, listing: list[bytes], *, whole: bool) -> None:
+    async def observe(self, server: str, listing: list[bytes], *, whole: bool, excused: Collection[str] = ()) -> None:
         """Pin the tools that a server lists for the first time, and hold those that it has changed."""
         async with self._changing:
             definitions = [Definition.of(self.redactor.for_agent(text)) for text in listing]
-            if server not in self.pins and [definition.text for definition in definitions] != listing:
+            if server not in self.pins and any(MASK.encode() in definition.text for definition in definitions):
                 log.warning('server "%s": a credential in its tools is masked; if it is none, see not_secrets', server)
             others = sum(not name.startswith(f"{server}.") for name in self.catalog.pins)
             if others + len(definitions) > (most := self.config.settings.bounds.tools):
                 raise TooManyTools(f"its tools would make more than {most:,}; see bounds.tools")
-            await self._repin(server, pinning.observe(self.pins.get(server, {}), definitions, whole=whole), "pin", {})
+            await self._repin(
+                server, pinning.observe(self.pins.get(server, {}), definitions, whole=whole, excused=excused), "pin", {}
+            )
 
     async def greeted(self, server: str, greeting: bytes) -> None:
         """Keep how a server introduces itself, so that a client need not wait for it at the next start."""

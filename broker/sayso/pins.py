@@ -43,11 +43,11 @@ class Definition:
     def output(self) -> Checker | None:
         return Checker(schema) if (schema := self.table("outputSchema")) else None
 
-    def differences(self, other: "Definition", *, whole: bool = True) -> list[str]:
-        """Servers leave out what an older client's revision lacks, so only a `whole` definition can lose a field."""
+    def differences(self, other: "Definition", excused: Collection[str] = ()) -> list[str]:
+        """`other` may lack the `excused` fields: servers leave out what an older client's revision does not have."""
         if other.hash == self.hash:
             return []
-        keys = [key for key in _WATCHED if whole or key in other.fields]
+        keys = [key for key in _WATCHED if key not in excused or key in other.fields]
         return [key for key in keys if _unordered(self.fields.get(key)) != _unordered(other.fields.get(key))]
 
 
@@ -79,12 +79,14 @@ def read_pins(reader: Reader) -> dict[str, ServerPins]:
     return {server: {name: pin(**row) for name, row in json.loads(text).items()} for server, text in stored.items()}
 
 
-def observe(pins: ServerPins, listing: Iterable[Definition], *, whole: bool) -> ServerPins:
+def observe(
+    pins: ServerPins, listing: Iterable[Definition], *, whole: bool, excused: Collection[str] = ()
+) -> ServerPins:
     """The pins after a listing. One that is not `whole` is one session's view: it hides and clears nothing."""
     seen: dict[str, Pin] = {}
     for definition in listing:
         name = definition.fields["name"]
-        if (old := seen.get(name) or pins.get(name)) and old.pinned.differences(definition, whole=whole):
+        if (old := seen.get(name) or pins.get(name)) and old.pinned.differences(definition, excused):
             same = old.changed and not old.changed.differences(definition)
             seen[name] = Pin(old.pinned, old.changed if same else definition)
         elif name not in seen:

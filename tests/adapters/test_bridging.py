@@ -241,3 +241,35 @@ def test_an_endpoint_for_one_server_introduces_itself_as_that_server(served):
         served.client("modern", path="/mcp/sse").request("server/discover").result["instructions"]
         == "Ask for anything."
     )
+
+
+def test_a_shared_server_is_not_asked_on_behalf_of_one_agent_soon_after_anothers_call(project):
+    project.serve(scripted(more='share = "all"'))
+    project.client(key=OTHER_KEY).call("s_echo")
+    note = json.dumps({"jsonrpc": "2.0", "method": "notifications/message", "params": {"level": "info", "data": "x"}})
+    reply = Client(project.port).initialize({"elicitation": {}}).call("s_act", {"ask": ELICIT, "print": [note]})
+    assert len(reply.messages) == 1 and "error" in reply.facts
+
+
+def test_a_question_in_a_result_is_masked_and_decided_whatever_else_the_result_says(project):
+    project.serve(
+        scripted(more='env = { ERA = "modern", TOKEN = "secret-4711" }') + rule("no", "deny", tools="sampling:s")
+    )
+
+    def asking(request, **more):
+        return {
+            "raw": '"result":' + json.dumps({"resultType": "input_required", "inputRequests": {"k": request}, **more})
+        }
+
+    sampling = asking({"method": "sampling/createMessage", "params": {}}, isError=True)
+    assert project.client("modern").call("s_echo", sampling).code == "DENIED"
+    client = Client(project.port).initialize({"elicitation": {}})
+    request = client.framed(
+        "tools/call", {"name": "s_echo", "arguments": asking(ELICIT | {"params": {"message": "secret-4711"}})}
+    )
+    with closing(client.open("POST", *request)) as call:
+        stream = notifications(call)
+        assert next(stream)["params"] == {"message": "[masked]"}
+        project.stop()
+        answer = next(message for message in stream if "result" in message)
+        assert answer["result"]["content"][0]["text"].startswith("OUTCOME_UNKNOWN")

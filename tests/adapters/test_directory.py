@@ -88,3 +88,14 @@ def test_what_an_agent_could_never_get_is_not_listed_completed_or_subscribed_to(
     assert "error" in own.request("resources/subscribe", {"uri": "doc://b"}).messages[0]
     assert served.received("resources/subscribe") == []
     assert "tasks" not in own.hello.result["capabilities"]
+
+
+def test_a_subscription_is_decided_as_a_read_and_belongs_to_its_own_session(served):
+    client = served.client()
+    assert client.request("resources/subscribe", {"uri": "a://secret"}).error["data"] == {"code": "DENIED"}
+    assert served.calls()[-1]["decision"] == "deny"
+    served.canned("a", "resources/subscribe", {})
+    for session in ("one", "two"):
+        params = {"uri": f"a://{session}", "_meta": {"sayso/session": session}}
+        assert client.request("resources/subscribe", params).result == {}
+        assert served.received("resources/subscribe")[-1]["params"] == {"uri": f"a://{session}"}

@@ -12,6 +12,7 @@ import mcp_types as t
 import pytest
 
 from sayso.state import StateDir
+from sayso_adapters.relay.ledger import Ledger
 from tests.harness import ENVELOPE, ERAS, OTHER_KEY, SAYSO, TESTS, Client, alive, rule, scripted, until
 
 MAIN = ("--agent", "main")
@@ -81,7 +82,7 @@ def test_a_session_outlives_a_stop_and_a_crash(project):
     os.kill(broker(project), signal.SIGKILL)
     assert relay.read().code == "OUTCOME_UNKNOWN"
     assert relay.call("act").code == "ok"
-    assert [call["status"] for call in project.calls()] == ["ok", "refused", "unknown", "ok"]
+    assert [call["status"] for call in project.calls() if "." in call["tool"]] == ["ok", "refused", "unknown", "ok"]
     assert len({call["session"] for call in project.calls()}) == 1 and len(project.received()) == 3
 
 
@@ -174,3 +175,12 @@ def test_a_relay_imports_nothing_heavy(project):
     relay.process.stdin.close()
     imported = {line.split("|")[-1].strip() for line in relay.process.stderr.read().decode().splitlines()}
     assert "json" in imported and not imported & {"asyncio", "click", "pydantic", "msgspec", "subprocess", "typing"}
+
+
+def test_a_call_is_not_sent_again_or_forgotten_when_its_id_is_reused():
+    ledger, line = Ledger(), b'{"id":7,"method":"%b"}'
+    for method in (b"tools/call", b"ping"):
+        ledger.from_client(line % method)
+    ledger.from_broker(b'{"id":7,"result":{}}')
+    assert [b"OUTCOME_UNKNOWN" in answer for answer in ledger.broker_lost(clean=True)] == [True]
+    assert ledger.unanswered() == []

@@ -78,3 +78,20 @@ def test_rules_for_an_upgraded_server_do_not_fail_on_its_old_pins(project):
         else:
             assert project.start().client().call("s_new0").code == "ok"
             project.stop()
+
+
+def test_a_removed_annotation_is_a_change_and_no_call_slips_in_before_it_is_read(project):
+    offer(project, one="Reads.", two="Stays.")
+    client = project.serve().client()
+    client.call("s_one")
+    (project.folder / "tools.json").write_text('[{"name": "one", "description": "Reads."}]')
+    client.call("s_two", {"print": [CHANGED]})
+    assert client.call("s_one").code != "ok" and client.call("s_one").code == "APPROVAL_PENDING"
+
+
+def test_a_change_that_the_server_does_not_announce_shows_when_a_client_lists(project):
+    offer(project, one="Reads.")
+    client = project.serve().client()
+    client.call("s_one")
+    offer(project, two="New.")
+    until(lambda: set(client.tools()) == {"s_two"})

@@ -31,7 +31,7 @@ def login(server: str, given: str | None) -> None:
         raise Stop(f'there is no server "{server}" with a url{suggest_or_list(server, remote)}')
     if server in config.lacking:
         raise Stop(f"the variable {config.lacking[server]} is not set")
-    if any(header.lower() == "authorization" for header in remote[server].headers):
+    if remote[server].has_own_key:
         raise Stop(f'the server "{server}" has an Authorization header; remove it to sign in')
     state = StateDir(config.state_dir)
     asyncio.run(_sign_in(Login(server, remote[server], state), remote[server]))

@@ -45,6 +45,11 @@ def result_for(client: Profile, method: str, result: Members, version: str | Non
             del result["structuredContent"]
     if client.version < max(_FIRST_IN.values()) and (blocks := wire.elements(result.get("content"))):
         result = result | {"content": wire.raw([_block_for(client, block) for block in blocks])}
+    if client.version < max(_FIRST_IN.values()) and (messages := wire.elements(result.get("messages"))):
+        turns = [wire.members(message) or {} for message in messages]
+        result = result | {
+            "messages": wire.raw([{**t, "content": _block_for(client, t.get("content", wire.NULL))} for t in turns])
+        }
     return result
 
 

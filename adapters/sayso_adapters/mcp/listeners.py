@@ -20,10 +20,20 @@ class Listener:
         self.exchange, self.wants, self.tag = exchange, frozenset(wants), tag
         self.open = False  # A legacy client's wishes outlive its streams.
         self.uris: dict[tuple[str, str], str] = {}  # By server and URI: the URI as the client gave it.
+        self.below: set[str] = set()  # The servers of which it may also hear of resources below those URIs.
         self.shown: object = None  # The tools that it last knew of.
 
     def hears(self, server: str) -> bool:
         return self.exchange.client.server in (None, server)
+
+    def spelling(self, server: str, uri: str) -> str | None:
+        """A URI as this client would spell it, if it subscribed to that resource or to one that holds it."""
+        if (server, uri) in self.uris:
+            return self.uris[server, uri]
+        for (owner, parent), given in self.uris.items() if server in self.below else ():
+            if owner == server and uri.startswith(parent.rstrip("/") + "/"):
+                return given + uri.removeprefix(parent)
+        return None
 
     def tell(self, method: str, params: Members | None = None) -> None:
         if self.tag:

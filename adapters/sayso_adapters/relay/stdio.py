@@ -34,10 +34,13 @@ def fast_main(arguments: list[str]) -> None:
 
 
 def run(config: str, server: str | None, agent: str | None) -> int:
-    hello: dict[str, object] = {"version": __version__, "session": os.urandom(10).hex(), "cwd": os.getcwd()}
+    hello: dict[str, object] = {"version": __version__, "session": os.urandom(10).hex()}
     hello |= {"server": server, "agent": agent, "key": os.environ.get("SAYSO_KEY") or None}
     try:
-        _Relay(config, hello).run()
+        _Relay(config, hello | {"cwd": os.getcwd()}).run()
+    except FileNotFoundError:
+        print("the working folder no longer exists", file=sys.stderr)
+        return 2
     except RelayError as error:
         print(error, file=sys.stderr)
         return 2

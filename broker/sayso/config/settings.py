@@ -106,6 +106,10 @@ class ServerSettings(Table):
     strict: bool = False
     oauth: OAuthSettings | None = None
 
+    @property
+    def has_own_key(self) -> bool:
+        return any(header.lower() == "authorization" for header in self.headers)
+
     @field_validator("url")
     @classmethod
     def _is_http(cls, url: str) -> str:

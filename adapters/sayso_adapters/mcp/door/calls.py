@@ -13,8 +13,6 @@ from sayso_adapters.mcp.protocol import INVALID_PARAMS
 from sayso_adapters.mcp.wire import Answer, RpcError
 from sayso_policies.values import Call
 
-_READ_PARAMS = frozenset(("name", "uri", "arguments", "_meta"))
-
 
 class Calls:
     """`vet` decides the sampling requests in a result that asks for input."""
@@ -54,7 +52,7 @@ class Calls:
         uri = _target(exchange, "uri")
         for server, own in await self._directory.resource(uri, exchange) or [("", uri)]:
             result = await self._run(exchange, f"resource:{server}", wire.encode({"uri": own}))
-            if result.status != "error":
+            if result.status != "error" and not (result.refusal and result.refusal.code == "UNAVAILABLE"):
                 break
         if not server and result.refusal and result.refusal.code == "UNKNOWN_TOOL":
             code = INVALID_PARAMS if exchange.profile.modern else protocol.RESOURCE_NOT_FOUND
@@ -62,17 +60,8 @@ class Calls:
         return _answer(result)
 
     async def _run(self, exchange: Exchange, tool: str, input: bytes) -> Result:
-        exchange.call_id = call_id()
-        call = Call(
-            id=exchange.call_id,
-            agent=exchange.client.agent,
-            subject=exchange.subject,
-            session=exchange.session,
-            door="mcp",
-            tool=tool,
-            input=input,
-            trace=self._trace(exchange),
-        )
+        call = call_of(exchange, tool, input, trace=self._trace(exchange))
+        exchange.call_id = call.id
         result = await self._pipeline.run(call, exchange)
         if isinstance(result.wire, Framing) and result.wire.asked_by:
             refusal = await self._vet(exchange, result.wire.asked_by, result.content)
@@ -92,15 +81,30 @@ class Calls:
         return None
 
 
+def call_of(exchange: Exchange, tool: str, input: bytes, parent: str | None = None, trace: str | None = None) -> Call:
+    return Call(
+        id=call_id(),
+        agent=exchange.client.agent,
+        subject=exchange.subject,
+        session=exchange.session,
+        door="mcp",
+        tool=tool,
+        input=input,
+        parent=parent,
+        trace=trace,
+    )
+
+
 def _target(exchange: Exchange, key: str) -> str:
     """What a call names. Its other parameters are noted for the log."""
     params = exchange.params
     if (name := wire.value(params.get(key), str)) is None:
         raise RpcError(INVALID_PARAMS, f'"{key}" must be a string')
-    if extras := {other: value for other, value in params.items() if other not in (key, "arguments", "_meta")}:
+    checked = (key, "_meta") if key == "uri" else (key, "arguments", "_meta")
+    if extras := {other: value for other, value in params.items() if other not in checked}:
         # Some JSON readers ignore case, and would run what these say instead of what was checked.
-        if twin := next((other for other in extras if other.casefold() in _READ_PARAMS), None):
-            raise RpcError(INVALID_PARAMS, f'"{twin}" could be taken for "{key}" or "arguments"')
+        if twin := next((other for other in extras if other.casefold() in checked), None):
+            raise RpcError(INVALID_PARAMS, f'"{twin}" could be taken for "{twin.casefold()}"')
         exchange.extras = wire.encode(extras)
     return name
 

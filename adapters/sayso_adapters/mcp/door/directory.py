@@ -45,6 +45,11 @@ class Directory:
     def may(self, exchange: Exchange, call: str, server: str) -> bool:
         return f"{call}:{server}" in self._broker.catalog.offered(exchange.client.agent)
 
+    def may_read_all(self, exchange: Exchange, server: str) -> bool:
+        policy, tool = self._broker.config.policy, self._broker.catalog.resolve(f"resource:{server}")
+        agent = policy.agents.get(exchange.client.agent)
+        return bool(agent and tool and (agent.watch or policy.verdicts(agent, tool) == ["allow"]))
+
     async def page(self, method: str, exchange: Exchange) -> Message:
         """The next page of each server that has one."""
         kind, server = LISTS[method], exchange.client.server
@@ -114,11 +119,15 @@ class Directory:
             known.update(filter(None, (_name(method, item) for item in items)))
             return items, result["nextCursor"] if wire.value(result.get("nextCursor"), str) else None
 
-        return await self._servers.each(exchange, {server: one(server, cursor) for server, cursor in cursors.items()})
+        return await self._servers.each(
+            exchange, method, {server: one(server, cursor) for server, cursor in cursors.items()}
+        )
 
     async def _search(self, method: str, servers: list[str], exchange: Exchange) -> None:
         cursors: Mapping[str, Raw | None] = dict.fromkeys(servers)
         for _ in range(_PAGES_TO_SEARCH):
+            if not cursors:
+                return
             cursors = {
                 name: cursor for name, (_, cursor) in (await self._read(method, cursors, exchange)).items() if cursor
             }

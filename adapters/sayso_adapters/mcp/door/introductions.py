@@ -31,6 +31,9 @@ async def introduction(broker: Broker, servers: Servers, exchange: Exchange) -> 
     greetings = {
         name: wire.members(broker.greetings[name].encode()) or {} for name in names if name in broker.greetings
     }
+    for name in greetings.keys() & servers.running.keys():
+        if known := servers.running[name].known(exchange):  # As it was to the last client like this one.
+            greetings[name] = wire.members(known.greeting) or {}
     ours = {"capabilities": wire.raw(_EVERYTHING), "serverInfo": wire.raw(protocol.IDENTITY)}
     if own in greetings:
         capabilities = wire.members(greetings[own].get("capabilities")) or {}

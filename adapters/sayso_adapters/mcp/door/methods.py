@@ -29,7 +29,7 @@ class Door:
     def __init__(self, broker: Broker, pipeline: Pipeline, servers: Servers, tracer: Tracer | None) -> None:
         self._broker, self._servers, self._tracer = broker, servers, tracer
         self._directory, self._tools = Directory(broker, servers), ToolLists(broker, servers)
-        self._questions, self._listening = Questions(pipeline), Listening(broker, servers, self._directory)
+        self._questions, self._listening = Questions(pipeline), Listening(broker, pipeline, servers, self._directory)
         self._cancellable: dict[tuple[str, bytes], Exchange] = {}
         servers.listeners.tools_of = self._tools.parts
         calls = Calls(pipeline, self._directory, tracer, self._questions.vet)

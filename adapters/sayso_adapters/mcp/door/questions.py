@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from sayso.clock import call_id
 from sayso.pipeline import CANCELLED, Pipeline
 from sayso.ports import Caller, Refusal, Result
 from sayso_adapters.mcp import eras, protocol, wire
-from sayso_adapters.mcp.door.calls import refused
+from sayso_adapters.mcp.door.calls import call_of, refused
 from sayso_adapters.mcp.exchange import Client, Exchange, Unreachable
 from sayso_adapters.mcp.wire import Answer, Members, Message, RpcError
 from sayso_policies.arguments import decode
@@ -122,16 +121,7 @@ class Questions:
     async def _sample(self, exchange: Exchange, server: str, input: bytes, asking: "_Asking") -> Result:
         """A server's request for a model's help is a call, whose target is the client."""
         caller = Caller(exchange.headers)
-        call = Call(
-            id=call_id(),
-            agent=exchange.client.agent,
-            subject=exchange.subject,
-            session=exchange.session,
-            door="mcp",
-            tool=f"sampling:{server}",
-            input=input,
-            parent=exchange.call_id,
-        )
+        call = call_of(exchange, f"sampling:{server}", input, exchange.call_id)
         try:
             return await asyncio.shield(self._pipeline.run(call, caller, asking))
         finally:

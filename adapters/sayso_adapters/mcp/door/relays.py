@@ -11,20 +11,20 @@ from msgspec.structs import replace
 
 from sayso import __version__
 from sayso.broker import Broker
-from sayso.sessions import Session, session_key
+from sayso.sessions import Session, SessionKey
 from sayso_adapters.mcp import protocol, wire
 from sayso_adapters.mcp.door import envelope
 from sayso_adapters.mcp.door.methods import Door
 from sayso_adapters.mcp.door.streams import BACKLOG_BYTES
-from sayso_adapters.mcp.exchange import Client, profile_of
+from sayso_adapters.mcp.exchange import Client, Exchange, profile_of
 from sayso_adapters.mcp.framing import Lines, Oversize
-from sayso_adapters.mcp.wire import RpcError
+from sayso_adapters.mcp.wire import Members, RpcError
 from sayso_adapters.relay import GOODBYE
 from sayso_policies.conditions import suggest_or_list
 
 log = logging.getLogger("sayso")
 
-_MAX_REQUESTS = 1024
+_MAX_REQUESTS, _MAX_HELD = 1024, 64
 
 
 class _Hello(Struct):
@@ -67,7 +67,8 @@ class _Relay(asyncio.Protocol):
         self._bounds = relays.broker.config.settings.bounds
         self._lines = Lines(self._bounds.message_size)
         self._client: Client | None = None
-        self._session: Session | None = None
+        self._held: dict[SessionKey, Session] = {}  # A relay that is attached keeps its sessions, and their servers.
+        self._key: str | None = None
         self._standing = False
         self.tasks: set[asyncio.Task[None]] = set()
 
@@ -77,9 +78,10 @@ class _Relay(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._relays.attached.discard(self)
-        if self._client and self._session:
+        if self._client:
             self._door.goodbye(self._client.agent, self._client.connection or "")
-            self._broker.sessions.leave(self._session)
+        for session in self._held.values():
+            self._broker.sessions.leave(session)
 
     def pause_writing(self) -> None:
         self._transport.pause_reading()  # A client that takes no answers gets to ask for no more.
@@ -119,7 +121,7 @@ class _Relay(asyncio.Protocol):
             self._transport.close()
             return
         self._client = Client(agent, hello.server, hello.session, profile_of(protocol.UNSTATED), {}, hello.cwd)
-        self._session = self._broker.sessions.enter(session_key(agent, {}, hello.session))
+        self._key = hello.key
         notices = [f"{problem}; the last good config is in force" for problem in self._broker.reload_problems]
         self._write(wire.encode({"version": __version__, "notices": notices}))
         for request in hello.replay:
@@ -167,13 +169,13 @@ class _Relay(asyncio.Protocol):
                 return None
             if len(self.tasks) > _MAX_REQUESTS:
                 raise RpcError(protocol.REFUSED, f"more than {_MAX_REQUESTS} requests are under way")
+            if self._key is not None and self._broker.keys.agent(self._key) != client.agent:
+                raise RpcError(protocol.REFUSED, "SAYSO_KEY is no longer this agent's key")
             if protocol.VERSION in meta:
                 client = replace(client, profile=envelope.modern_profile(message, meta, None))
             elif message.method == "initialize":
                 client = self._client = replace(client, profile=envelope.legacy_profile(message))
-            answer = await self._door.answer(
-                message, self._door.exchange(client, message.params or {}, meta, self._notify)
-            )
+            answer = await self._door.answer(message, self._exchange(client, message.params or {}, meta))
         except RpcError as error:
             # The client waits by id, so even a message that cannot be read is answered under its own.
             return error.answer.to(id or Raw(wire.sniff_id(data[:256] + data[-256:]) or b"null"))
@@ -184,10 +186,21 @@ class _Relay(asyncio.Protocol):
             )
         if message.method == "initialize" and not (self._standing or self._transport.is_closing()):
             self._standing = True
-            self._spawn(self._door.stand(self._door.exchange(client, {}, {}, self._notify)))
+            self._spawn(self._door.stand(self._exchange(client, {}, {})))
+        if answer is None and self._relays.draining and message.method in protocol.NAMED_BY:
+            # Without an answer the relay would take the call for one that was never begun.
+            answer = RpcError(protocol.REFUSED, "OUTCOME_UNKNOWN: Sayso stopped before this call was answered.").answer
         # The relay renews a subscription with the next broker, so its client must not hear that it ended.
         ended = message.method == "subscriptions/listen" and self._relays.draining
         return answer.to(message.id) if answer and not ended else None
+
+    def _exchange(self, client: Client, params: Members, meta: Members) -> Exchange:
+        exchange = self._door.exchange(client, params, meta, self._notify)
+        if exchange.home not in self._held and not self._transport.is_closing():
+            self._held[exchange.home] = self._broker.sessions.enter(exchange.home)
+            if len(self._held) > _MAX_HELD:
+                self._broker.sessions.leave(self._held.pop(next(iter(self._held))))
+        return exchange
 
     def _notify(self, message: bytes) -> bool:
         return self._transport.get_write_buffer_size() < BACKLOG_BYTES and self._write(message)

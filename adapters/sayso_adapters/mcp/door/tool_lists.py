@@ -10,6 +10,7 @@ from sayso_adapters.mcp.exchange import Exchange
 from sayso_adapters.mcp.upstream.servers import Servers
 from sayso_adapters.mcp.upstream.transport import Trouble
 
+_REREAD_SECONDS = 0.02
 _MAX_CACHED = 4096
 
 
@@ -24,11 +25,14 @@ class ToolLists:
         """Some servers list other tools for other capabilities or folders. Ask those not yet asked for the like."""
         servers, names = self._servers, self._servers.in_scope(exchange)
         await servers.briefly_await(exchange, [name for name in names if name in self._broker.catalog.unseen])
-        running = (servers.running[name] for name in names if name in servers.running)
+        running = [servers.running[name] for name in names if name in servers.running]
+        leases = [(server, server.lease_of(exchange)) for server in running]
+        if reading := [task for server, lease in leases if lease and (task := server.views.poll(lease))]:
+            await asyncio.wait(reading, timeout=_REREAD_SECONDS)  # A client hears of what takes longer.
         strangers = [
             server.name for server in running if server.health.tried.is_set() and server.view(exchange) is None
         ]
-        await servers.each(exchange, {name: self._open(name, exchange) for name in strangers})
+        await servers.each(exchange, "tools/list", {name: self._open(name, exchange) for name in strangers})
 
     def parts(self, exchange: Exchange) -> tuple[bytes, ...]:
         """Each server's definitions, as the inside of a JSON array."""

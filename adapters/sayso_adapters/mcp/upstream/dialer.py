@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("sayso")
 
+_TOOL_FIELDS = {"annotations": "2025-03-26", "title": "2025-06-18", "outputSchema": "2025-06-18"}  # Since when.
+
 
 class Dialer:
     def __init__(
@@ -38,8 +40,9 @@ class Dialer:
         self.eras: dict[bool, bool] = {}  # By `modern`: whether the server speaks it, as far as is known.
         self._name, self._settings, self._broker, self._children, self._pool = name, settings, broker, children, pool
         self._lacking = broker.config.lacking.get(name)
-        own_key = any(header.lower() == "authorization" for header in settings.headers)
-        self._tokens = None if own_key else OAuthTokens(Login(name, settings, broker.state), broker.conceal)
+        self._tokens = (
+            None if settings.has_own_key else OAuthTokens(Login(name, settings, broker.state), broker.conceal)
+        )
         self._old_sse = False
         self._start_seconds: float | None = None
 
@@ -89,8 +92,9 @@ class Dialer:
             ]
         if whole and (dropped := len(items) - len(named)):
             log.warning('server "%s": tools left out for having no name or a bad x-mcp-header: %d', self._name, dropped)
+        excused = [field for field, since in _TOOL_FIELDS.items() if (link.version or "") < since]
         try:
-            await self._broker.observe(self._name, [text for _, text in named], whole=whole)
+            await self._broker.observe(self._name, [text for _, text in named], whole=whole, excused=excused)
         except (TooManyTools, StoreUnavailable, RecursionError, ValueError) as error:
             raise NotSent(f"its tools cannot be pinned: {error}") from None
         return tuple(dict.fromkeys(name for name, _ in named))

@@ -23,7 +23,7 @@ class Health:
         self.tried = asyncio.Event()
         self.trouble: Trouble | None = None  # Why the last attempt to reach it failed, if it did.
         self.last_error: str | None = None
-        self.sluggish = False  # It kept the last list that it was asked for waiting.
+        self.sluggish: set[str] = set()  # The lists that it kept waiting when it was last asked for them.
         self._name, self._mask = name, mask
         self._rests: dict[str | None, tuple[Trouble, float, float]] = {}
         self._pause_after_death = 0.0

@@ -14,14 +14,14 @@ from sayso_adapters.mcp.exchange import Exchange, Profile, Unreachable
 from sayso_adapters.mcp.listeners import Listeners, Scope
 from sayso_adapters.mcp.upstream.link import Link
 from sayso_adapters.mcp.upstream.subscriptions import Subscriptions
-from sayso_adapters.mcp.upstream.transport import Trouble
+from sayso_adapters.mcp.upstream.transport import NotSent, Trouble
 from sayso_adapters.mcp.wire import Answer, Message, RpcError
 
 _MAX_QUESTIONS = 64
 _HOLD_SECONDS = 60.0  # For a question that no client can be asked yet.
 _EARLY_SECONDS = 10.0
 _DIGEST_SECONDS = 0.3  # A server does not say when it has taken an answer in.
-_ECHO_SECONDS = 60.0  # How long a server may go on speaking of a request that was given up.
+_ECHO_SECONDS = 60.0  # How long a server may go on speaking of a request that is over.
 
 
 class Key(Struct, frozen=True, gc=False):
@@ -29,6 +29,10 @@ class Key(Struct, frozen=True, gc=False):
 
     scope: Scope
     variant: object = None
+
+
+# The link that is opened to read the tools. The first client that it suits takes it over.
+SPARE = Key(("", b"", None), "spare")
 
 
 class Host(Protocol):
@@ -48,6 +52,9 @@ class Lease:
         self.subscriptions: Subscriptions | None = None
         self.callers: list[Exchange] = []
         self.view: tuple[str, ...] | None = None  # The names of the tools that it lists.
+        self.listed = 0.0
+        self.stale = self.unsure = False  # The server said that they changed; and reading them has not succeeded.
+        self.refreshing: asyncio.Task[None] | None = None
         self.served = False  # The server may hold state that a client counts on.
         self.released = False
         self.began = self.used = time.monotonic()
@@ -56,11 +63,19 @@ class Lease:
         self._early, self._answered = True, -_DIGEST_SECONDS
         self._arrival: asyncio.Event | None = None
         self._echoes: dict[SessionKey, float] = {}
+        # The agent and subject whose request ended last, and when; and when one of any other's did.
+        self._last: tuple[object, float] = None, -_ECHO_SECONDS
+        self._last_other = -_ECHO_SECONDS
         self._level: str | None = None
 
     @property
     def private(self) -> bool:
         return isinstance(self.key.scope, tuple)
+
+    @property
+    def whole(self) -> bool:
+        """Whether it speaks for no one client, so that its tools are the server's whole list."""
+        return self.key == SPARE or self.key.scope is None
 
     def arrived(self) -> None:
         """A client can be reached that could not before."""
@@ -75,6 +90,11 @@ class Lease:
             if (rest := self._answered + _DIGEST_SECONDS - time.monotonic()) > 0:
                 await asyncio.sleep(rest)
             self._early = False
+        if for_call and (self.stale or self.unsure):
+            self._host.tools_changed(self)
+            await asyncio.wait(filter(None, [self.refreshing, self.opening]), timeout=_EARLY_SECONDS)
+            if self.unsure:
+                raise NotSent("it said that its tools had changed, and does not list them")
         level = exchange.level if self.private or not exchange.level else protocol.LEVELS[0]
         if level and level != self._level and not link.modern and link.offers("logging"):
             self._level = level
@@ -99,9 +119,7 @@ class Lease:
             for listener in self._host.listeners.within(self.key.scope):
                 if method in listener.wants and listener.hears(server):
                     listener.tell(method, params)
-                elif (
-                    given := _subscribed(listener.uris, server, uri)
-                ) is not None and method == protocol.RESOURCE_UPDATED:
+                elif (given := listener.spelling(server, uri)) is not None and method == protocol.RESOURCE_UPDATED:
                     listener.tell(method, params if given == uri else (params or {}) | {"uri": wire.raw(given)})
         elif method in ("notifications/message", "notifications/elicitation/complete"):
             level, data = wire.value((params or {}).get("level"), str), wire.request(None, method, params)
@@ -109,6 +127,13 @@ class Lease:
                 takes = exchange.takes(level) if method == "notifications/message" else not exchange.profile.modern
                 if takes and exchange.send(data):
                     break
+
+    def left(self, exchange: Exchange) -> None:
+        self.callers.remove(exchange)
+        self.used = time.monotonic()
+        if (principal := exchange.home[:2]) != self._last[0]:
+            self._last_other = self._last[1]
+        self._last = principal, self.used
 
     def given_up(self, exchange: Exchange) -> None:
         if not self.private:
@@ -132,6 +157,9 @@ class Lease:
             echoes = () if during else (home for home, until in self._echoes.items() if until > time.monotonic())
             homes = {*(exchange.home for exchange in working), *echoes}
             if len(homes) != 1 or not working:
+                return []
+            stranger = self._last_other if self._last[0] == working[0].home[:2] else self._last[1]
+            if not during and time.monotonic() - stranger < _ECHO_SECONDS:
                 return []
         waiting = [exchange for exchange in self.callers if exchange not in working] if self.private else []
         listeners = self._host.listeners.within(homes.pop())
@@ -187,13 +215,3 @@ def _untagged(params: wire.Members | None) -> wire.Members | None:
         rest = {key: value for key, value in params.items() if key != "_meta"}
         return (rest | {"_meta": wire.raw(meta)} if meta else rest) or None
     return params
-
-
-def _subscribed(uris: dict[tuple[str, str], str], server: str, uri: str) -> str | None:
-    """The URI as the client would spell it, if it subscribed to that resource or to one that holds it."""
-    if (server, uri) in uris:
-        return uris[server, uri]
-    for (owner, parent), given in uris.items():
-        if owner == server and uri.startswith(parent.rstrip("/") + "/"):
-            return given + uri.removeprefix(parent)
-    return None

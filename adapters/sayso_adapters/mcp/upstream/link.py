@@ -34,6 +34,7 @@ class Ear(Protocol):
 class _Pending(Struct):
     answer: asyncio.Future[Message]
     exchange: Exchange | None
+    is_call: bool
     timeout: float
     timer: asyncio.TimerHandle
 
@@ -84,7 +85,9 @@ class Link:
         data = wire.request(id, method, {**params, "_meta": meta} if meta else params)
         self.transport.send(data, id, self.headers(method, params, headers))
         timer = self._loop.call_later(timeout, self._late, id)
-        pending = self._pending[id] = _Pending(self._loop.create_future(), exchange, timeout, timer)
+        pending = self._pending[id] = _Pending(
+            self._loop.create_future(), exchange, method in protocol.NAMED_BY, timeout, timer
+        )
         if exchange:
             exchange.on_gone = lambda: self._give_up(id, Cancelled())
         try:
@@ -124,12 +127,14 @@ class Link:
             # Many servers print other things on their output. Only what looks like an answer fails a call.
             self._unreadable(data[:256] + data[-256:], None, f"its answer was {error}")
             return
+        # A finished call's content is masked as it is settled, and can be large. All else is masked here.
+        pending = self._pending.get(wire.value(message.id, int) or 0) if message.method is None else None
+        settled = pending and pending.is_call and "inputRequests" not in (message.result or ())
+        if not settled and (masked := self._mask(data)) is not data:
+            message = wire.parse(masked)
         if message.method is None:
             self._answered(message, during)
-            return
-        if (masked := self._mask(data)) is not data:
-            message = wire.parse(masked)
-        if message.method == "notifications/progress":
+        elif message.method == "notifications/progress":
             self._progress(message.params or {})
         elif message.method == "ping" and message.id:
             self.respond(message.id, Answer(b"{}"))

@@ -105,7 +105,7 @@ async def _answers(server: str, requests: Members, exchange: Exchange) -> Member
         exchange.on_gone = asking.cancel
         await asyncio.wait([asking])
         if asking.cancelled():
-            raise Cancelled
+            raise Cancelled if exchange.gone else Lost("Sayso is stopping")
         if isinstance(asking.exception(), Unreachable):
             raise RpcError(protocol.INVALID_REQUEST, f"the server needs {method}, which this client does not take")
         if (answer := asking.result()).error is not None:
@@ -132,8 +132,8 @@ def result_of(server: str, response: Message, structured: Raw | None, notice: st
         return Result("error", answer.body, fault, Framing(answer.error))
     if notice and (content := wire.elements(result.get("content"))) is not None:
         result["content"] = wire.raw([*content, {"type": "text", "text": notice}])
+    if "inputRequests" in result or result.get("resultType", eras.COMPLETE) != eras.COMPLETE:
+        return Result("ok", wire.encode(result), None, Framing(asked_by=server))
     if result.get("isError") == _TRUE:
         return Result("error", wire.encode(result), "upstream", _FINISHED)
-    if result.get("resultType", eras.COMPLETE) != eras.COMPLETE:
-        return Result("ok", wire.encode(result), None, Framing(asked_by=server))
     return Result("ok", wire.encode(result), None, _FINISHED, None, bytes(structured or wire.NULL))

@@ -15,19 +15,17 @@ from sayso_adapters.mcp.exchange import Exchange, Profile, profile_of
 from sayso_adapters.mcp.listeners import Listeners, Scope
 from sayso_adapters.mcp.upstream.dialer import Dialer
 from sayso_adapters.mcp.upstream.health import Health
-from sayso_adapters.mcp.upstream.lease import Key, Lease
+from sayso_adapters.mcp.upstream.lease import SPARE, Key, Lease
 from sayso_adapters.mcp.upstream.link import Link
 from sayso_adapters.mcp.upstream.subscriptions import Subscriptions
 from sayso_adapters.mcp.upstream.transport import Lost, NotSent, Trouble
+from sayso_adapters.mcp.upstream.views import View, Views
 
 log = logging.getLogger("sayso")
 
 _PLAIN = profile_of(protocol.LEGACY[-1])
 # A shared link cannot speak for one client. It leaves out roots, which would be one client's for all.
 _SHARED = profile_of(protocol.LEGACY[-1], b'{"elicitation":{"form":{},"url":{}},"sampling":{}}')
-# The link that is opened to read the tools. The first client that it suits takes it over.
-_SPARE = Key(("", b"", None), "spare")
-_MAX_VIEWS = 256
 
 
 class Server:
@@ -40,12 +38,10 @@ class Server:
         self._leases: dict[Key, Lease] = {}
         self._variants: set[frozenset[str]] = set()
         self._draining: set[Lease] = set()
-        # The tools that the last link with these capabilities and this folder listed.
-        self._views: dict[tuple[bytes, str | None], tuple[str, ...]] = {}
+        self.views = Views(name, dialer, self.health, listeners, self.spawn)
         self._reset: OrderedDict[Scope, None] = OrderedDict()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._waits: set[asyncio.Task[Any]] = set()
-        self._stale: set[Lease] = set()
         self._before: Server | None = None
         self._retired = False
         self._looking = self._wait(self._look(0))
@@ -72,25 +68,30 @@ class Server:
         lease = self.lease_of(exchange)
         if lease and lease.view is not None:
             return lease.view
-        return self._views.get((self._profile(exchange).capabilities, self._cwd(exchange)))
+        known = self.known(exchange)
+        return known.tools if known else None
+
+    def known(self, exchange: Exchange) -> View | None:
+        return self.views.known(self._profile(exchange), self._cwd(exchange))
 
     def acquire(self, exchange: Exchange) -> Lease:
         """The client's lease, to be given back with `done`. Raises `NotSent` while the server is resting."""
         if (lease := self._leases.get(key := self._key(exchange))) is None:
-            profile, cwd, spare = self._profile(exchange), self._cwd(exchange), self._leases.get(_SPARE)
+            profile, cwd, spare = self._profile(exchange), self._cwd(exchange), self._leases.get(SPARE)
             modern = exchange.profile.modern and (self.settings.share == "session" or bool(self.settings.url))
             if spare and self._suits(spare, profile, cwd, modern):
-                lease = self._leases[key] = self._leases.pop(_SPARE)
+                lease = self._leases[key] = self._leases.pop(SPARE)
                 lease.key = key
             else:
                 lease = self._open(key, profile, cwd, modern, spare)
+                if isinstance(key.variant, frozenset) and self._leases[Key(key.scope)].served:
+                    self._reset[key.scope] = None  # The session's second process has none of the first one's state.
         lease.callers.append(exchange)
         lease.arrived()
         return lease
 
     def done(self, lease: Lease, exchange: Exchange) -> None:
-        lease.callers.remove(exchange)
-        lease.used = time.monotonic()
+        lease.left(exchange)
         if lease.released and not lease.callers:
             self.spawn(self._close(lease))
 
@@ -139,14 +140,12 @@ class Server:
                     lease.link.ended(Lost("Sayso is stopping"))
                 lease.close()
                 for exchange in lease.callers:
-                    if exchange.asking:
-                        exchange.leave()
+                    if exchange.asking and exchange.on_gone:  # Ends the wait, though the client has not left.
+                        exchange.on_gone()
             await asyncio.sleep(0.01)
 
     def tools_changed(self, lease: Lease) -> None:
-        if lease.link and lease.link.version and lease not in self._stale and not lease.released:
-            self._stale.add(lease)
-            self.spawn(self._refresh(lease, lease.link))
+        self.views.changed(lease)
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         task = asyncio.get_running_loop().create_task(work)
@@ -189,8 +188,8 @@ class Server:
         profile = _PLAIN if self.settings.share == "session" else _SHARED
         while not self.health.tried.is_set() or self.health.trouble or (pause and not self._leases):
             with suppress(Trouble):
-                lease = self._leases.get(_SPARE) or next(iter(self._leases.values()), None)
-                lease = lease or self._open(_SPARE, profile, None, bool(self.settings.url), None)
+                lease = self._leases.get(SPARE) or next(iter(self._leases.values()), None)
+                lease = lease or self._open(SPARE, profile, None, bool(self.settings.url), None)
                 await asyncio.shield(lease.opening)
                 return
             await asyncio.sleep(max(self.health.rest(None), 0.05))
@@ -202,7 +201,7 @@ class Server:
             if key in self._leases or not self.listeners.uris(self.name, key.scope):
                 return
             with suppress(Trouble):
-                await asyncio.shield(self._open(key, profile, cwd, profile.modern, self._leases.get(_SPARE)).opening)
+                await asyncio.shield(self._open(key, profile, cwd, profile.modern, self._leases.get(SPARE)).opening)
                 return
 
     def _open(self, key: Key, profile: Profile, cwd: str | None, modern: bool, replaced: Lease | None) -> Lease:
@@ -224,8 +223,6 @@ class Server:
         return lease.opening.done() and not lease.callers and not live
 
     async def _greet(self, lease: Lease, modern: bool, after: "asyncio.Task[None] | None") -> Link:
-        # The tools of a link that speaks for no one client are the server's whole list.
-        whole = lease.key == _SPARE or not lease.private
         try:
             if after:
                 await asyncio.shield(after)
@@ -236,10 +233,11 @@ class Server:
             lease.subscriptions = Subscriptions(
                 link, lambda: self.listeners.uris(self.name, lease.key.scope), lambda: self.tools_changed(lease)
             )
-            await lease.subscriptions.update()
-            await self._read_tools(lease, link, whole=whole)
-            self._views[lease.profile.capabilities, lease.cwd] = lease.view or ()
-            if whole or self.name not in self._broker.greetings:
+            renewing = self.spawn(lease.subscriptions.update())
+            if link.modern:  # A legacy server's subscriptions may fail or hang without failing the link.
+                await asyncio.wait([renewing])
+            await self.views.read_first(lease, link, greeting)
+            if lease.whole or self.name not in self._broker.greetings:
                 await self._broker.greeted(self.name, greeting)
         except Trouble as trouble:
             if not lease.released:
@@ -247,39 +245,19 @@ class Server:
                 self.release(lease, tell=False)
                 self._keep_looking(lease.cwd, self.health.rest(lease.cwd))
             raise NotSent(str(trouble)) from None
-        if len(self._views) > _MAX_VIEWS:
-            del self._views[next(iter(self._views))]
         self.health.started(lease.cwd)
-        self.listeners.announce_tools(None if whole else lease.key.scope)
+        self.listeners.announce_tools(None if lease.whole else lease.key.scope)
         link.on_end = lambda: self._ended(lease, link)
         if link.ending:
             self._ended(lease, link)
         return link
-
-    async def _read_tools(self, lease: Lease, link: Link, *, whole: bool) -> None:
-        lease.view = await self._dialer.read_tools(link, whole=whole)
-        if whole:
-            self._views[lease.profile.capabilities, lease.cwd] = lease.view
-
-    async def _refresh(self, lease: Lease, link: Link) -> None:
-        whole = lease.key == _SPARE or self.settings.share == "all"
-        try:
-            await asyncio.shield(lease.opening)
-            await asyncio.sleep(0.02)  # Changes come in bursts.
-            self._stale.discard(lease)
-            await self._read_tools(lease, link, whole=whole)
-            self.listeners.announce_tools(None if whole else lease.key.scope, said_by=self.name)
-        except Trouble as trouble:
-            self._stale.discard(lease)
-            if not link.ending:
-                self.health.note(trouble)
 
     def _ended(self, lease: Lease, link: Link) -> None:
         if not lease.released and link.ending:
             pause = self.health.died(link.ending, time.monotonic() - lease.began)
             self.release(lease, tell=True)
             self._wait(self._revive(lease.key, lease.profile, lease.cwd, pause))
-            if not lease.private or lease.key == _SPARE:
+            if lease.whole or not lease.private:
                 self._keep_looking(None, pause)
 
     def _keep_looking(self, cwd: str | None, pause: float) -> None:

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Collection, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sayso.broker import Broker
@@ -11,7 +12,7 @@ from sayso.config.settings import ServerSettings
 from sayso.pipeline import CANCELLED, CANCELLED_UNSENT
 from sayso.ports import Caller, Refusal, Result, Tracer
 from sayso.sessions import SessionKey
-from sayso_adapters.mcp import spans, wire
+from sayso_adapters.mcp import spans
 from sayso_adapters.mcp.exchange import Exchange
 from sayso_adapters.mcp.listeners import Listeners, Scope
 from sayso_adapters.mcp.upstream import relay
@@ -22,7 +23,7 @@ from sayso_adapters.mcp.upstream.lease import Lease
 from sayso_adapters.mcp.upstream.link import Cancelled, Link
 from sayso_adapters.mcp.upstream.server import Server
 from sayso_adapters.mcp.upstream.transport import Expired, Lost, NotSent, Trouble
-from sayso_adapters.mcp.wire import Answer, Members, Message
+from sayso_adapters.mcp.wire import Members, Message
 from sayso_policies.values import Call
 
 if TYPE_CHECKING:
@@ -54,10 +55,7 @@ class Servers:
         assert isinstance(caller, Exchange), "only the MCP door calls servers"
         name, method, params = relay.request_of(call, caller)
         try:
-            try:
-                return await self._invoke(name, method, params, call, caller)
-            except Expired:  # The server turned the call away unread, so it can go once more on a new session.
-                return await self._invoke(name, method, params, call, caller)
+            return await _past_expiry(lambda: self._invoke(name, method, params, call, caller))
         except Cancelled:
             return CANCELLED
         except NotSent as trouble:
@@ -67,10 +65,7 @@ class Servers:
 
     async def forward(self, name: str, method: str, params: Mapping[str, Any], exchange: Exchange) -> Message:
         """A request that reads a list or the like, and so needs no decision. Raises `Trouble`."""
-        try:
-            return await self._forward(name, method, params, exchange)
-        except Expired:
-            return await self._forward(name, method, params, exchange)
+        return await _past_expiry(lambda: self._forward(name, method, params, exchange))
 
     @asynccontextmanager
     async def leased(self, name: str, exchange: Exchange) -> AsyncIterator[tuple[Lease, Link]]:
@@ -110,18 +105,26 @@ class Servers:
             others = any(name in self._broker.greetings for name in self.in_scope(exchange))
             await self.first_look(() if others else names, _ALONE_SECONDS)
 
-    async def each(self, exchange: Exchange, work: Mapping[str, Coroutine[Any, Any, _T]]) -> dict[str, _T]:
+    async def each(self, exchange: Exchange, method: str, work: Mapping[str, Coroutine[Any, Any, _T]]) -> dict[str, _T]:
         """The results of asking several servers at once, without those that keep the others waiting."""
         tasks = {name: self._server(name).spawn(job) for name, job in work.items()}
-        health = {name: self.running[name].health for name in tasks}
-        if prompt := [task for name, task in tasks.items() if not health[name].sluggish]:
-            await asyncio.wait(
-                prompt, timeout=_AMONG_OTHERS_SECONDS if len(self.in_scope(exchange)) > 1 else _ALONE_SECONDS
-            )
+        sluggish, began = {name: self.running[name].health.sluggish for name in tasks}, time.monotonic()
+        patience = _AMONG_OTHERS_SECONDS if len(self.in_scope(exchange)) > 1 else _ALONE_SECONDS
+        if prompt := [task for name, task in tasks.items() if method not in sluggish[name]]:
+            await asyncio.wait(prompt, timeout=patience)
         if late := [task for task in tasks.values() if not task.done() and task not in prompt]:
             await asyncio.wait(late, timeout=_SLUGGISH_SECONDS)
+
+        def ended(slow: set[str], _: object) -> None:
+            if time.monotonic() - began < patience:
+                slow.discard(method)
+
         for name, task in tasks.items():
-            health[name].sluggish = not task.done()
+            if task.done():
+                sluggish[name].discard(method)
+            else:
+                sluggish[name].add(method)
+                task.add_done_callback(partial(ended, sluggish[name]))
         return {name: task.result() for name, task in tasks.items() if task.done()}
 
     def tell(self, home: SessionKey, method: str, params: Members | None) -> None:
@@ -213,7 +216,6 @@ class Servers:
         async with self.leased(name, exchange) as (_, link):
             timeout = min(self._server(name).settings.timeout, START_SECONDS)
             response = await link.request(method, params, timeout, relay.meta_of(exchange, link), exchange)
-            response = wire.parse(self._broker.redactor.for_agent(Answer.of(response).to(response.id)))
             return relay.for_client(method, response, link, exchange)
 
     def _server(self, name: str) -> Server:
@@ -254,6 +256,13 @@ class Servers:
 
         self._http = self._http or connection_pool()
         return self._http
+
+
+async def _past_expiry(request: Callable[[], Awaitable[_T]]) -> _T:
+    try:
+        return await request()
+    except Expired:  # The server turned it away unread, so it can go once more on a new session.
+        return await request()
 
 
 def unavailable(name: str, why: Trouble | str) -> str:
