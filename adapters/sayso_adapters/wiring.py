@@ -121,7 +121,7 @@ async def look(config: Config, names: Collection[str], state: StateDir | None) -
                 await servers.first_look(names, _FIRST_CHECK_SECONDS)
                 await servers.first_look(set(names) - broker.pins.keys(), _LOOK_SECONDS)
                 for server in servers.running.values():
-                    if server.health.state == "starting":
+                    if server.state == "starting":
                         log.error('server "%s": it has not answered in time', server.name)
             finally:
                 await servers.close()

@@ -15,20 +15,31 @@ from sayso.pins import Pin, Pins
 from sayso_policies.effects import effect_of
 from sayso_policies.lint import Linter
 from sayso_policies.rules import is_glob, matches
+from sayso_policies.shapes import NORMALIZED_URI
 from sayso_policies.values import Effect, Kind, Reason, Tool
 
 _V = TypeVar("_V")
 # Model APIs stop at 64 characters, and clients add a prefix of their own.
 _MAX_NAME = 45
-_TEXT = {"type": "string"}
+_TEXT, _TABLE, _LIST = {"type": "string"}, {"type": "object"}, {"type": "array"}
+_URI = _TEXT | {"format": NORMALIZED_URI}
+_SAMPLING = {
+    "messages": _LIST,
+    "maxTokens": {"type": "number"},
+    "systemPrompt": _TEXT,
+    "includeContext": _TEXT,
+    "temperature": {"type": "number"},
+    "stopSequences": _LIST,
+    "modelPreferences": _TABLE,
+    "metadata": _TABLE,
+    "tools": _LIST,
+    "toolChoice": _TABLE,
+}
 # A server's calls other than to its tools: their effect, and the schema of their arguments.
 _OTHERS: Mapping[str, tuple[Effect, Mapping[str, Any]]] = {
-    "resource": ("read", {"type": "object", "properties": {"uri": _TEXT}, "required": ["uri"]}),
-    "prompt": (
-        "read",
-        {"type": "object", "properties": {"name": _TEXT, "arguments": {"type": "object"}}, "required": ["name"]},
-    ),
-    "sampling": ("write", {"type": "object"}),
+    "resource": ("read", _TABLE | {"properties": {"uri": _URI}, "required": ["uri"]}),
+    "prompt": ("read", _TABLE | {"properties": {"name": _TEXT, "arguments": _TABLE}, "required": ["name"]}),
+    "sampling": ("write", _TABLE | {"properties": _SAMPLING, "required": ["messages", "maxTokens"]}),
 }
 _EFFECTS: Sequence[Effect] = ("read", "write", "unknown", "destructive")
 _KINDS: Sequence[Kind] = ("other", "model", "http", "file", "sql", "code", "shell")

@@ -14,6 +14,16 @@ from sayso_policies.syntax import Path, spell
 
 _UNREADABLE = re.compile("[\0\ud800-\udfff]")
 _DIGITS_OF_A_DOUBLE = 15
+_ABNORMAL_URI = re.compile(
+    r"""^[a-z0-9+.-]*[A-Z][A-Za-z0-9+.-]*:                # A capital in the scheme
+    | [/:]\.\.?($|[/?\#])                              # A dot segment
+    | %(?i:2[de]|3\d|[46][1-9a-f]|[57][0-9a]|5f|7e)     # An escaped letter, digit or one of -._~
+    | ^\ | \ $ | [\x00-\x1f\\]                          # What parsers strip or turn into a slash
+    | ^(https?|file):(?!//) | ^file://localhost
+    | ^(https?|file)://[^/?\#]*([A-Z]|:(80|443)($|/))   # A capital in the host, or a default port
+    """,
+    re.VERBOSE,
+)
 
 
 class BadArguments(ValueError):
@@ -103,6 +113,8 @@ def _unreadable(value: Any, shape: Shape, path: Path) -> str | None:
     if found == "string":
         if "\0" in value or (not value.isascii() and _UNREADABLE.search(value)):
             return f"{spell(path)} holds a NUL or half a surrogate pair"
+        if shape.normalized and _ABNORMAL_URI.search(value):
+            return f"{spell(path)} is not in normal form, so the server may read it as another URI"
     elif found == "array":
         element, below = shape.child(None), (*path, None)
         return next(filter(None, (_unreadable(item, element, below) for item in value)), None)

@@ -28,7 +28,7 @@ _CALLS: Mapping[Effect, str] = {
     "destructive": "destructive calls",
     "unknown": "calls whose effect is unknown",
 }
-_REPEAT = Reason("repeat", "outcome-unknown", "ask", "The identical call was just made, and may have acted.")
+_REPEAT = Reason("repeat", "outcome-unknown", "ask", "The identical call may have acted within the last 15 minutes.")
 
 
 def decide(policy: Policy, call: Call, facts: Facts) -> Decision | Need:

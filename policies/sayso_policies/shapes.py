@@ -11,6 +11,7 @@ from typing import Any
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 _EVERY_TYPE = frozenset([*_TYPES.values(), "null"])
 _MAX_DEPTH, _MAX_CHOICES = 12, 200
+NORMALIZED_URI = "sayso-normalized-uri"
 
 Schema = Mapping[str, Any]
 
@@ -53,6 +54,11 @@ class Shape:
         low = min((_bound(choice, "minimum", "exclusiveMinimum", -math.inf) for choice in numbers), default=-math.inf)
         high = max((_bound(choice, "maximum", "exclusiveMaximum", math.inf) for choice in numbers), default=math.inf)
         return low, high
+
+    @cached_property
+    def normalized(self) -> bool:
+        """Whether it is a URI that its reader will bring to normal form."""
+        return any(choice.get("format") == NORMALIZED_URI for choice in self._choices)
 
     @cached_property
     def names(self) -> frozenset[str]:

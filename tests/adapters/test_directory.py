@@ -77,6 +77,32 @@ def test_the_policy_decides_reads_and_they_label_the_session(served):
     assert client.call("a_act").code == "APPROVAL_PENDING"
 
 
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "A://x",
+        "a://x/./y",
+        "a://x/y/..",
+        "a://x/%2E%2e/y",
+        "a://%73",
+        "a://x ",
+        " a://x",
+        "a://x\ty",
+        "file:/x",
+        "file://localhost/x",
+        "https://X.test/",
+        "https://x.test:443/",
+    ],
+)
+def test_a_rule_on_a_uri_is_not_passed_by_another_spelling(served, uri):
+    assert "not in normal form" in served.client(path="/mcp/a").request("resources/read", {"uri": uri}).error["message"]
+
+
+@pytest.mark.parametrize("uri", ["a://X/Y", "file:///A%20b/.git/c..d", "https://x.test:8080/A?b=C", "a://é f", "Notes"])
+def test_a_uri_as_servers_give_them_is_read(served, uri):
+    assert served.client(path="/mcp/a").request("resources/read", {"uri": uri}).result["contents"]
+
+
 def test_what_an_agent_could_never_get_is_not_listed_completed_or_subscribed_to(served):
     client, own = served.client(key=OTHER_KEY), served.client(key=OTHER_KEY, path="/mcp/b")
     assert "doc://b" not in str(client.request("resources/list").result)

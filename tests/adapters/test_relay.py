@@ -66,6 +66,42 @@ def test_ten_relays_at_once_get_one_broker_and_each_its_own_server_in_its_own_fo
     assert alive(facts[2]["pid"])
 
 
+def test_a_script_beside_the_config_runs_and_never_the_projects_file_of_that_name(project):
+    (project.folder / "own.py").write_text((TESTS / "servers/scripted.py").read_text())
+    (work := project.folder / "work").mkdir()
+    (work / "own.py").write_text("raise SystemExit(3)")
+    project.write(f"[servers.s]\ncommand = '{sys.executable}'\nargs = ['own.py']\n")
+    assert project.relay(*MAIN, cwd=work).initialize().call("s_echo").facts["cwd"] == str(work)
+
+
+def test_why_a_server_is_down_reaches_the_clients_log_once(project):
+    script = "echo Error: no fetch >&2; echo Caused by: no certificate >&2; echo bye >&2; exit 3"
+    relay = project.write(f"[servers.s]\ncommand = 'sh'\nargs = ['-c', '{script}']\n").relay("s", *MAIN).initialize()
+    assert relay.request("tools/list").result == {"tools": []}
+    relay.process.stdin.close()
+    lines = relay.process.stderr.read().decode().splitlines()
+    assert lines[0].startswith('sayso: server "s": ') and len(lines) == len(set(lines))
+    assert lines[0].endswith("status 3: Error: no fetch; Caused by: no certificate")
+
+
+def test_changed_roots_reach_an_older_server_before_a_modern_clients_next_call(project):
+    relay = project.write(scripted(more='env.ERA = "legacy"')).relay("s", *MAIN)
+    meta = ENVELOPE | {"io.modelcontextprotocol/clientCapabilities": {"roots": {"listChanged": True}}}
+    call = {"name": "echo", "_meta": meta}
+    assert relay.request("tools/call", call).code == "ok"
+    relay.send("notifications/roots/list_changed", notification=True)
+    until(lambda: project.received("notifications/roots/list_changed"))
+    time.sleep(0.2)
+    asked = relay.request("tools/call", call).result
+    time.sleep(0.2)
+    assert len(project.received()) == 1
+    answers = {key: {"roots": []} for key in asked["inputRequests"]}
+    assert (
+        relay.request("tools/call", call | {"requestState": asked["requestState"], "inputResponses": answers}).code
+        == "ok"
+    )
+
+
 def test_a_session_outlives_a_stop_and_a_crash(project):
     labels = '[tools."s.echo"]\nlabels = "untrusted"\n' + rule("r", "deny", "'untrusted' in session.labels")
     project.canned("s", "resources/subscribe", {})

@@ -25,7 +25,8 @@ def test_a_changed_tool_keeps_its_pin_and_asks_until_it_is_accepted(project):
     declined = project.cli("tools", "accept", input="n\n")
     assert "your keys" in declined.stdout and "\x1b" not in declined.stdout
     assert client.call("s_one").code == "APPROVAL_PENDING"
-    assert project.cli("tools", "accept", "s.one", "--yes").exit_code == 0
+    assert project.cli("tools", "accept", "s.oen", "--yes").exit_code == 2
+    assert project.cli("tools", "accept", "s_one", "--yes").exit_code == 0
     assert client.call("s_one").code == "ok" and "keys" in client.tools()["s_one"]["description"]
     first, last = (project.calls()[n]["schema_hash"] for n in (0, -1))
     texts = [project.sql("SELECT text FROM documents WHERE hash = ?", hash)[0]["text"] for hash in (first, last)]

@@ -113,6 +113,9 @@ def serve_stdio():
         message = json.loads(line, parse_int=lambda digits: int(digits[:18]))
         if os.environ.get("DIES_ON_PROBE") and message.get("method") == "server/discover":
             os._exit(1)
+        if message.get("method") == "notifications/roots/list_changed":
+            answers["roots"] = queue.Queue()
+            send('{"jsonrpc":"2.0","id":"roots","method":"roots/list"}')
         if "method" not in message:
             answers[message["id"]].put(message)
         elif "id" in message:

@@ -56,7 +56,7 @@ class Admin:
         servers = [
             {
                 "name": name,
-                "state": server.health.state,
+                "state": server.state,
                 "tools": sum(tool.startswith(f"{name}.") for tool in broker.catalog.pins),
                 "connections": server.links,
                 "last_error": server.health.last_error,

@@ -66,12 +66,18 @@ def accept(patterns: tuple[str, ...], yes: bool, given: str | None) -> None:
     from sayso.state import Busy, StateDir
     from sayso_adapters.cli.definitions import fresh_pins
     from sayso_adapters.cli.operator import ask_broker
+    from sayso_policies.conditions import suggest
     from sayso_policies.rules import matches
 
     config = load(config_path(given), serving=False)
-    pins = Catalog(config, fresh_pins(config)).pins
-    wanted = [*patterns, *(f"{pattern}.*" for pattern in patterns)] or ["*"]
-    changed = {name: pin.changed.hash for name, pin in pins.items() if pin.changed and matches(name, wanted)}
+    catalog = Catalog(config, fresh_pins(config))
+    pins, wanted = catalog.pins, set() if patterns else set(catalog.pins)
+    for pattern in patterns:
+        named = {n for n in pins if matches(n, [pattern, f"{pattern}.*"]) or catalog.exposed[n] == pattern}
+        if not named:
+            raise Stop(f'"{pattern}" matches no tool{suggest(pattern, pins)}')
+        wanted |= named
+    changed = {name: pin.changed.hash for name, pin in pins.items() if pin.changed and name in wanted}
     if not changed:
         click.echo(f"no {'such ' * bool(patterns)}tool has changed")
         return

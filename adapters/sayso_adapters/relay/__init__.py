@@ -9,6 +9,7 @@ from hashlib import sha256
 
 # The broker's last line when it stops in good order: it has answered every request that it took.
 GOODBYE = b'{"sayso":"goodbye"}'
+NOTICE = b"sayso: "  # Starts a line that is for the relay's error output.
 
 
 class RelayError(Exception):

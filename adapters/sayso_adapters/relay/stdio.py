@@ -7,7 +7,7 @@ import sys
 import time
 
 from sayso import __version__
-from sayso_adapters.relay import GOODBYE, RelayError
+from sayso_adapters.relay import GOODBYE, NOTICE, RelayError
 from sayso_adapters.relay.attach import attach
 from sayso_adapters.relay.ledger import Ledger
 
@@ -115,7 +115,11 @@ class _Relay:
             data = b""
         lines = self._incoming.feed(data)
         self._said_goodbye |= GOODBYE in lines
-        self._write([line for line in lines if line != GOODBYE and self._ledger.from_broker(line)])
+        for line in lines:
+            if line.startswith(NOTICE):
+                print(line.decode(), file=sys.stderr)
+            elif line != GOODBYE and self._ledger.from_broker(line):
+                self._write([line])
         if not data:
             self._broker.close()
             self._broker, self._outgoing = None, bytearray()

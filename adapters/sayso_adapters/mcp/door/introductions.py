@@ -1,12 +1,9 @@
 """How Sayso introduces itself: as the server, on an endpoint for one, and otherwise as all of them together."""
 
-from contextlib import suppress
-
 from sayso.broker import Broker
 from sayso_adapters.mcp import protocol, wire
 from sayso_adapters.mcp.exchange import Exchange
 from sayso_adapters.mcp.upstream.servers import Servers
-from sayso_adapters.mcp.upstream.transport import Trouble
 from sayso_adapters.mcp.wire import Members
 
 _CHANGING = {"listChanged": True}
@@ -24,10 +21,8 @@ async def introduction(broker: Broker, servers: Servers, exchange: Exchange) -> 
     """`capabilities`, `serverInfo` and perhaps `instructions`."""
     names, own = servers.in_scope(exchange), exchange.client.server
     await servers.briefly_await(exchange, [name for name in names if name not in broker.greetings])
-    if own and own not in broker.greetings and exchange.client.cwd:
-        with suppress(Trouble):  # It may start only in this client's folder.
-            async with servers.leased(own, exchange):
-                pass
+    if own and own not in broker.greetings and exchange.client.cwd and servers.failures(exchange):
+        await servers.open([own], exchange)  # It may start only in this client's folder.
     greetings = {
         name: wire.members(broker.greetings[name].encode()) or {} for name in names if name in broker.greetings
     }

@@ -111,6 +111,9 @@ class Door:
         for home in self._servers.homes(agent, connection):
             self._servers.disconnect(home)
 
+    def failures(self, exchange: Exchange) -> list[str]:
+        return self._servers.failures(exchange)
+
     def end_listening(self) -> None:
         self._listening.end(lambda _: True)
 

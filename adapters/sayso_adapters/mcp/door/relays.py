@@ -19,7 +19,7 @@ from sayso_adapters.mcp.door.streams import BACKLOG_BYTES
 from sayso_adapters.mcp.exchange import Client, Exchange, profile_of
 from sayso_adapters.mcp.framing import Lines, Oversize
 from sayso_adapters.mcp.wire import Members, RpcError
-from sayso_adapters.relay import GOODBYE
+from sayso_adapters.relay import GOODBYE, NOTICE
 from sayso_policies.conditions import suggest_or_list
 
 log = logging.getLogger("sayso")
@@ -70,6 +70,7 @@ class _Relay(asyncio.Protocol):
         self._held: dict[SessionKey, Session] = {}  # A relay that is attached keeps its sessions, and their servers.
         self._key: str | None = None
         self._standing = False
+        self._reported: list[str] = []
         self.tasks: set[asyncio.Task[None]] = set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -175,7 +176,8 @@ class _Relay(asyncio.Protocol):
                 client = replace(client, profile=envelope.modern_profile(message, meta, None))
             elif message.method == "initialize":
                 client = self._client = replace(client, profile=envelope.legacy_profile(message))
-            answer = await self._door.answer(message, self._exchange(client, message.params or {}, meta))
+            exchange = self._exchange(client, message.params or {}, meta)
+            answer = await self._door.answer(message, exchange)
         except RpcError as error:
             # The client waits by id, so even a message that cannot be read is answered under its own.
             return error.answer.to(id or Raw(wire.sniff_id(data[:256] + data[-256:]) or b"null"))
@@ -184,6 +186,8 @@ class _Relay(asyncio.Protocol):
             return RpcError(protocol.INTERNAL_ERROR, "Sayso failed; its output has the cause").answer.to(
                 id or wire.NULL
             )
+        if message.method in ("initialize", "server/discover", "tools/list"):
+            self._report(self._door.failures(exchange))
         if message.method == "initialize" and not (self._standing or self._transport.is_closing()):
             self._standing = True
             self._spawn(self._door.stand(self._exchange(client, {}, {})))
@@ -193,6 +197,13 @@ class _Relay(asyncio.Protocol):
         # The relay renews a subscription with the next broker, so its client must not hear that it ended.
         ended = message.method == "subscriptions/listen" and self._relays.draining
         return answer.to(message.id) if answer and not ended else None
+
+    def _report(self, failures: list[str]) -> None:
+        """To the client's log, where a server that it had launched itself would have said why it failed."""
+        for failure in failures:
+            if failure not in self._reported:
+                self._write(NOTICE + failure.encode(errors="replace"))
+        self._reported = failures
 
     def _exchange(self, client: Client, params: Members, meta: Members) -> Exchange:
         exchange = self._door.exchange(client, params, meta, self._notify)

@@ -1,14 +1,12 @@
 """The tools that a client is shown: the pinned ones that its agent may call and that its servers list for it."""
 
 import asyncio
-from contextlib import suppress
 
 from sayso.broker import Broker
 from sayso.catalog import Catalog
 from sayso_adapters.mcp import eras, wire
 from sayso_adapters.mcp.exchange import Exchange
 from sayso_adapters.mcp.upstream.servers import Servers
-from sayso_adapters.mcp.upstream.transport import Trouble
 
 _REREAD_SECONDS = 0.02
 _MAX_CACHED = 4096
@@ -32,7 +30,7 @@ class ToolLists:
         strangers = [
             server.name for server in running if server.health.tried.is_set() and server.view(exchange) is None
         ]
-        await servers.each(exchange, "tools/list", {name: self._open(name, exchange) for name in strangers})
+        await servers.open(strangers, exchange)
 
     def parts(self, exchange: Exchange) -> tuple[bytes, ...]:
         """Each server's definitions, as the inside of a JSON array."""
@@ -50,11 +48,6 @@ class ToolLists:
                 self._texts[key] = b",".join(self._text(catalog, name, exchange) for name in names if name in offered)
             parts.append(self._texts[key])
         return tuple(filter(None, parts))
-
-    async def _open(self, name: str, exchange: Exchange) -> None:
-        with suppress(Trouble):
-            async with self._servers.leased(name, exchange):
-                await asyncio.sleep(0)
 
     def _text(self, catalog: Catalog, name: str, exchange: Exchange) -> bytes:
         text = eras.tool_for(exchange.profile, self._broker.redactor.for_agent(catalog.pins[name].pinned.text))

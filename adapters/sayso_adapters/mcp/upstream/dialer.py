@@ -49,7 +49,7 @@ class Dialer:
     async def open(self, lease: Lease, modern: bool) -> tuple[Link, bytes]:
         """A link in the era that is asked for if the server speaks it, and the server's greeting."""
         if self._lacking:
-            raise NotSent(f"the variable {self._lacking} is not set")
+            raise NotSent(f"the variable {self._lacking} is not set in env_file, nor was it when Sayso started")
         probing = self.eras.get(True, True) and (modern or not self.eras.get(False, True))
         try:
             link, greeting = await self._dial(lease, probing)

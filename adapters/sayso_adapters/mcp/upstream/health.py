@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from typing import Literal
 
 from sayso_adapters.mcp.upstream.transport import NotSent, Trouble
 
@@ -27,10 +26,6 @@ class Health:
         self._name, self._mask = name, mask
         self._rests: dict[str | None, tuple[Trouble, float, float]] = {}
         self._pause_after_death = 0.0
-
-    @property
-    def state(self) -> Literal["starting", "up", "down"]:
-        return "starting" if not self.tried.is_set() else "down" if self.trouble else "up"
 
     def rest(self, cwd: str | None) -> float:
         """The seconds until it may be tried again."""
@@ -59,7 +54,7 @@ class Health:
         if len(self._rests) > _FOLDERS:
             del self._rests[next(iter(self._rests))]
         self.trouble = trouble
-        self.note(trouble)
+        self.note(trouble, cwd)
         self.tried.set()
 
     def died(self, trouble: Trouble, lifetime: float) -> float:
@@ -68,8 +63,8 @@ class Health:
         self._pause_after_death = _longer(0 if lifetime > _STEADY_SECONDS else self._pause_after_death)
         return self._pause_after_death
 
-    def note(self, trouble: Trouble) -> None:
-        text = self._mask(trouble.in_full)
+    def note(self, trouble: Trouble, cwd: str | None = None) -> None:
+        text = self._mask(f"in {cwd}, {trouble.in_full}" if cwd else trouble.in_full)
         if text != self.last_error:
             log.error('server "%s": %s', self._name, text)
         self.last_error = text

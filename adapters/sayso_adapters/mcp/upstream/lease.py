@@ -61,6 +61,7 @@ class Lease:
         self._host = host
         self._questions: dict[bytes, asyncio.Task[None]] = {}
         self._early, self._answered = True, -_DIGEST_SECONDS
+        self._owed_roots = False  # It asked for them while its client could not be reached.
         self._arrival: asyncio.Event | None = None
         self._echoes: dict[SessionKey, float] = {}
         # The agent and subject whose request ended last, and when; and when one of any other's did.
@@ -84,6 +85,11 @@ class Lease:
 
     async def prepare(self, link: Link, exchange: Exchange, *, for_call: bool) -> None:
         """Bring the server to where it would be had this client connected by itself, some time ago."""
+        if self._owed_roots and for_call:
+            self._owed_roots, self._early = False, True
+            if not self._questions:  # It gave up, and would go on with roots that may have been withdrawn.
+                link.notify("notifications/roots/list_changed")
+                await asyncio.sleep(_DIGEST_SECONDS)
         if self._early and for_call:
             if self._questions:  # Such as for its roots, without which it would turn the call down.
                 await asyncio.wait(self._questions.values(), timeout=_EARLY_SECONDS)
@@ -185,10 +191,12 @@ class Lease:
                 with suppress(Unreachable):
                     link.respond(message.id, await put(exchange, self._host.name, method, message.params or {}))
                     self._answered = time.monotonic()
+                    self._owed_roots &= method != "roots/list"
                     return
             # Only a question outside any call can wait for a client to turn up.
             if not self.private or during or link.exchanges or time.monotonic() > deadline:
                 break
+            self._owed_roots |= method == "roots/list"
             with suppress(TimeoutError):
                 await asyncio.wait_for(arrival.wait(), deadline - time.monotonic())
         why = "the client cannot be asked this" if audience or self.private else _WHOSE

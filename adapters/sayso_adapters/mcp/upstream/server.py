@@ -6,7 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from sayso.broker import Broker
 from sayso.config.settings import ServerSettings
@@ -51,6 +51,12 @@ class Server:
         return len(self._leases) + len(self._draining)
 
     @property
+    def state(self) -> Literal["starting", "up", "down"]:
+        if any(lease.view is not None for lease in self._leases.values()):  # Though it may fail in some folder.
+            return "up"
+        return "starting" if not self.health.tried.is_set() else "down" if self.health.trouble else "up"
+
+    @property
     def finished(self) -> bool:
         return not self.links and not self._tasks
 
@@ -62,6 +68,9 @@ class Server:
 
     def lease_of(self, exchange: Exchange) -> Lease | None:
         return self._leases.get(self._key(exchange))
+
+    def serves(self, exchange: Exchange) -> bool:
+        return (lease := self.lease_of(exchange)) is not None and lease.view is not None
 
     def view(self, exchange: Exchange) -> tuple[str, ...] | None:
         """The tools that the server lists for this client, if that is known without asking."""

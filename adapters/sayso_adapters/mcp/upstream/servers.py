@@ -127,6 +127,21 @@ class Servers:
                 task.add_done_callback(partial(ended, sluggish[name]))
         return {name: task.result() for name, task in tasks.items() if task.done()}
 
+    async def open(self, names: Iterable[str], exchange: Exchange) -> None:
+        """Open this client's links to these servers, without waiting long for any."""
+
+        async def one(name: str) -> None:
+            with suppress(Trouble):
+                async with self.leased(name, exchange):
+                    await asyncio.sleep(0)
+
+        await self.each(exchange, "tools/list", {name: one(name) for name in names})
+
+    def failures(self, exchange: Exchange) -> list[str]:
+        """Why those of this client's servers that are down are down. It is for people, not for the model."""
+        down = (one for name in self.in_scope(exchange) if (one := self.running[name]).health.trouble)
+        return [f'server "{one.name}": {one.health.last_error}' for one in down if not one.serves(exchange)]
+
     def tell(self, home: SessionKey, method: str, params: Members | None) -> None:
         """Pass a legacy client's notification to the servers that are its own."""
         for _, lease in self._own(home):
@@ -167,7 +182,7 @@ class Servers:
                 return CANCELLED_UNSENT
             now = self._broker.catalog.pins.get(call.tool)
             if now and now.changed and not (pin and pin.changed):
-                raise NotSent("it has just changed this tool, so the call must be decided again")
+                raise NotSent("it has just changed this tool's definition, so the call will need approval")
             marked = link.modern and server.settings.url and now and b"x-mcp-header" in now.pinned.text
             headers = relay.param_headers(now.pinned.table("inputSchema"), call.args) if marked and now else {}
             lease.served = link.transport.stateful

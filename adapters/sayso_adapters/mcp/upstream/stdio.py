@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 from collections import deque
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from sayso_adapters.mcp.wire import one_line
 
 _LAST_WORDS_SECONDS = 0.2
 _ERROR_LINE_BYTES = 2000
+_TELLING = re.compile(r"^(?!raise |throw |at |File ).*(error|cause|fail)", re.IGNORECASE)
 
 
 class Stdio(asyncio.SubprocessProtocol):
@@ -26,7 +28,9 @@ class Stdio(asyncio.SubprocessProtocol):
     def __init__(self, settings: ServerSettings, config: Path, cwd: str | None, children: Children, limit: int) -> None:
         assert settings.command
         command = str(beside(config, settings.command)) if os.sep in settings.command else settings.command
-        self._argv, self._env = [command, *settings.args], settings.env
+        # In a client's folder, a script's relative name would run that project's file of the same name.
+        files = {arg: config.parent / arg for arg in settings.args if cwd and os.path.isfile(config.parent / arg)}
+        self._argv, self._env = [command, *(str(files.get(arg, arg)) for arg in settings.args)], settings.env
         self._cwd = Path(cwd) if cwd else beside(config, settings.cwd or ".")
         self._children, self._limit = children, limit
         self._output, self._errors = Lines(limit), Lines(_ERROR_LINE_BYTES)
@@ -100,4 +104,4 @@ class Stdio(asyncio.SubprocessProtocol):
 
     def _last_words(self) -> str:
         lines = [line.decode(errors="replace").strip() for line in self._last_errors]
-        return next((line for line in reversed(lines) if "error" in line.lower()), lines[-1] if lines else "")
+        return "; ".join([line for line in lines if _TELLING.search(line)][-3:] or lines[-1:])
