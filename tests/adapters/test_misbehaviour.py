@@ -143,8 +143,8 @@ def test_a_thousand_sessions_leave_nothing_behind(project):
     live = project.client()
     with closing(live.open("GET")) as stream:
         response, browser = stream.getresponse(), live.call("s_echo").facts["pid"]
-        (memory, *handles), (memory_after, *handles_after) = settled(range(300)), settled(range(1000))
+        (memory, *handles), (memory_after, *handles_after) = settled(range(1000)), settled(range(1000))
         print(f"memory {memory_after / memory - 1:+.1%}; descriptors and children {handles} then {handles_after}")
         assert response.status == 200 and live.call("s_echo").facts["pid"] == browser
-    assert memory_after < memory * 1.05 and handles_after == handles
+    assert memory_after < memory * 1.02 and handles_after == handles
     assert not [pid for pid in pids if Path(f"/proc/{pid}").exists() and alive(pid)]

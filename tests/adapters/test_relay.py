@@ -102,6 +102,28 @@ def test_changed_roots_reach_an_older_server_before_a_modern_clients_next_call(p
     )
 
 
+def test_a_list_from_pins_is_corrected_once_the_server_has_started(project):
+    project.write(scripted(more='env = { ADAPTS = "1", SLOW_START = "2" }')).run(
+        "tools", "list", "--config", project.config
+    )
+    relay = project.relay("s", *MAIN)
+    relay.request("initialize", {"protocolVersion": "2025-11-25", "capabilities": {"roots": {}}})
+    assert "get_roots" not in str(relay.request("tools/list").result)
+    assert relay.read().messages[0]["method"] == "notifications/tools/list_changed"
+    assert "get_roots" in str(relay.request("tools/list").result)
+
+
+def test_subscriptions_are_renewed_before_the_first_call_to_a_new_broker(project):
+    project.canned("s", "resources/subscribe", {})
+    offers = """CANNED = "s", CAPABILITIES = '{"tools": {}, "resources": {"subscribe": true}}'"""
+    relay = project.write("".join(scripted(name, f"env = {{ {offers} }}") for name in "st")).relay(*MAIN).initialize()
+    assert relay.request("resources/subscribe", {"uri": "a://b"}).result == {}
+    project.cli("stop")
+    assert relay.call("s_echo").code == "ok"
+    sent = [json.loads(line).get("method") for line in (project.folder / "received.jsonl").read_text().splitlines()]
+    assert sent[: sent.index("tools/call")].count("resources/subscribe") == 2
+
+
 def test_a_session_outlives_a_stop_and_a_crash(project):
     labels = '[tools."s.echo"]\nlabels = "untrusted"\n' + rule("r", "deny", "'untrusted' in session.labels")
     project.canned("s", "resources/subscribe", {})

@@ -33,7 +33,7 @@ TOOLS = [
         },
     },
 ]
-calls, answers = 0, {}
+calls, answers, declared = 0, {}, {}
 
 
 def tools():
@@ -80,6 +80,7 @@ def answer(message, send):
     if (ERA == "legacy" and method == "server/discover") or (ERA == "modern" and not modern):
         body = '"error":{"code":-32601,"message":"not in this era"}'
     elif method == "initialize":
+        declared.update(params["capabilities"] if os.environ.get("ADAPTS") else {})
         hello = {"protocolVersion": os.environ.get("REVISION", params["protocolVersion"]), "capabilities": CAPABILITIES}
         body = '"result":' + json.dumps(hello | {"serverInfo": {"name": "scripted", "version": "1"}})
     elif method == "server/discover":
@@ -89,6 +90,8 @@ def answer(message, send):
     elif os.path.exists(canned := f"{os.environ.get('CANNED')}.{method.replace('/', '.')}.{params.get('cursor', '')}"):
         with open(canned) as file:
             body = file.read()
+    elif method == "tools/list" and "roots" in declared:
+        body = '"result":' + json.dumps({"tools": [*TOOLS, {"name": "get_roots", "inputSchema": {"type": "object"}}]})
     elif method == "tools/list":
         body = f'"result":{{"tools":{tools()}}}'
     elif method == "tools/call":

@@ -25,6 +25,7 @@ from sayso_policies.conditions import suggest_or_list
 log = logging.getLogger("sayso")
 
 _MAX_REQUESTS, _MAX_HELD = 1024, 64
+_RENEW_SECONDS = 3.0
 
 
 class _Hello(Struct):
@@ -70,6 +71,7 @@ class _Relay(asyncio.Protocol):
         self._held: dict[SessionKey, Session] = {}  # A relay that is attached keeps its sessions, and their servers.
         self._key: str | None = None
         self._standing = False
+        self._renewing: list[asyncio.Task[None]] = []
         self._reported: list[str] = []
         self.tasks: set[asyncio.Task[None]] = set()
 
@@ -126,7 +128,9 @@ class _Relay(asyncio.Protocol):
         notices = [f"{problem}; the last good config is in force" for problem in self._broker.reload_problems]
         self._write(wire.encode({"version": __version__, "notices": notices}))
         for request in hello.replay:
-            self._spawn(self._message(request.encode()))
+            task = self._spawn(self._message(request.encode()))
+            if wire.value(wire.at(request.encode(), "method"), str) == "resources/subscribe":
+                self._renewing.append(task)
 
     def _agent(self, hello: _Hello) -> str:
         """Only this user can open the socket, and could as well read the keys. So a key is needed only to choose."""
@@ -147,6 +151,9 @@ class _Relay(asyncio.Protocol):
 
     async def _line(self, line: bytes) -> None:
         assert self._client
+        if self._renewing:  # A call could set off an update that the server has not yet been asked for.
+            await asyncio.wait(self._renewing, timeout=_RENEW_SECONDS)
+            self._renewing = []
         try:
             if (batch := envelope.split(line, self._client.profile.version)) is None:
                 answer = await self._message(line)
@@ -222,10 +229,11 @@ class _Relay(asyncio.Protocol):
         self._transport.write(wire.one_line(message) + b"\n")
         return True
 
-    def _spawn(self, work: Coroutine[Any, Any, Any]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[None]":
         task = asyncio.get_running_loop().create_task(work)
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
+        return task
 
 
 def _is_request(line: bytes) -> bool:

@@ -6,6 +6,7 @@ from sayso.broker import Broker
 from sayso.catalog import Catalog
 from sayso_adapters.mcp import eras, wire
 from sayso_adapters.mcp.exchange import Exchange
+from sayso_adapters.mcp.upstream.server import Server
 from sayso_adapters.mcp.upstream.servers import Servers
 
 _REREAD_SECONDS = 0.02
@@ -30,6 +31,9 @@ class ToolLists:
         strangers = [
             server.name for server in running if server.health.tried.is_set() and server.view(exchange) is None
         ]
+        for server in running:
+            if not server.health.tried.is_set():
+                server.linger(self._learn_later(server, exchange))
         await servers.open(strangers, exchange)
 
     def parts(self, exchange: Exchange) -> tuple[bytes, ...]:
@@ -48,6 +52,12 @@ class ToolLists:
                 self._texts[key] = b",".join(self._text(catalog, name, exchange) for name in names if name in offered)
             parts.append(self._texts[key])
         return tuple(filter(None, parts))
+
+    async def _learn_later(self, server: Server, exchange: Exchange) -> None:
+        """A server that is still starting is listed from its pins, and may have other tools for this client."""
+        await server.health.tried.wait()
+        if self._broker.sessions.in_use(exchange.home) and server.view(exchange) is None:
+            await self._servers.open([server.name], exchange)
 
     def _text(self, catalog: Catalog, name: str, exchange: Exchange) -> bytes:
         text = eras.tool_for(exchange.profile, self._broker.redactor.for_agent(catalog.pins[name].pinned.text))

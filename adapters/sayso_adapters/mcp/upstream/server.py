@@ -44,7 +44,7 @@ class Server:
         self._waits: set[asyncio.Task[Any]] = set()
         self._before: Server | None = None
         self._retired = False
-        self._looking = self._wait(self._look(0))
+        self._looking = self.linger(self._look(0))
 
     @property
     def links(self) -> int:
@@ -64,7 +64,7 @@ class Server:
         """Take the place of this server as it was configured before."""
         self._before, self._reset = before, before._reset
         for lease in before._draining:
-            self._wait(self._revive(lease.key, lease.profile, lease.cwd, 0.1))
+            self.linger(self._revive(lease.key, lease.profile, lease.cwd, 0.1))
 
     def lease_of(self, exchange: Exchange) -> Lease | None:
         return self._leases.get(self._key(exchange))
@@ -132,7 +132,7 @@ class Server:
         self.health.end_rests()
         self._dialer.forget_token()
         self._looking.cancel()
-        self._looking = self._wait(self._look(0))
+        self._looking = self.linger(self._look(0))
 
     def retire(self) -> None:
         self._retired = True
@@ -160,6 +160,13 @@ class Server:
         task = asyncio.get_running_loop().create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._reap)
+        return task
+
+    def linger(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """A task that mostly sleeps, and that retiring ends."""
+        task = self.spawn(work)
+        self._waits.add(task)
+        task.add_done_callback(self._waits.discard)
         return task
 
     def _key(self, exchange: Exchange) -> Key:
@@ -265,13 +272,13 @@ class Server:
         if not lease.released and link.ending:
             pause = self.health.died(link.ending, time.monotonic() - lease.began)
             self.release(lease, tell=True)
-            self._wait(self._revive(lease.key, lease.profile, lease.cwd, pause))
+            self.linger(self._revive(lease.key, lease.profile, lease.cwd, pause))
             if lease.whole or not lease.private:
                 self._keep_looking(None, pause)
 
     def _keep_looking(self, cwd: str | None, pause: float) -> None:
         if cwd is None and self._looking.done() and not self._retired:
-            self._looking = self._wait(self._look(pause))
+            self._looking = self.linger(self._look(pause))
 
     async def _close(self, lease: Lease) -> None:
         while not lease.opening.done():
@@ -284,13 +291,6 @@ class Server:
             await lease.link.transport.close()
             lease.link.ended(Lost("it was stopped"))
         self._draining.discard(lease)
-
-    def _wait(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        """A task that mostly sleeps, and that retiring ends."""
-        task = self.spawn(work)
-        self._waits.add(task)
-        task.add_done_callback(self._waits.discard)
-        return task
 
     def _reap(self, task: "asyncio.Task[Any]") -> None:
         self._tasks.discard(task)
