@@ -14,7 +14,7 @@ from sayso.config.source import Problem
 from sayso.pins import Pin, Pins
 from sayso_policies.effects import effect_of
 from sayso_policies.lint import Linter
-from sayso_policies.rules import is_glob, matches
+from sayso_policies.rules import Rule, is_glob, matches
 from sayso_policies.shapes import NORMALIZED_URI
 from sayso_policies.values import Effect, Kind, Reason, Tool
 
@@ -120,6 +120,14 @@ class Catalog:
             holds=holds,
         )
 
+    def _prompt_prefix_in(self, rule: Rule) -> str | None:
+        """The prefix, if the rule seems to name a prompt as clients see it."""
+        if not (rule.when and ("args", "name") in rule.when.reads):
+            return None
+        prefixes = (prefix for server, prefix in self.prefixes.items() if matches(f"prompt:{server}", rule.tools))
+        source = rule.when.source.replace("'", '"')
+        return next((prefix for prefix in prefixes if prefix and f'"{prefix}' in source), None)
+
     def _check(self) -> Iterable[Problem]:
         config = self._config
         labels = {label for _, entry, _ in config.tools for label in entry.labels}
@@ -127,6 +135,10 @@ class Catalog:
         for pattern, _, place in config.tools:
             if text := linter.unmatched(pattern):
                 yield place.source.problem(place.keys, f"[tools] {text}", "warning")
+        for rule in config.policy.rules:
+            if prefix := self._prompt_prefix_in(rule):
+                text = f'args.name is a prompt\'s name as its server has it, without "{prefix}"'
+                yield config.rule_places[rule.name].problem("when", text, warning=True)
         for flaw in list(linter.flaws()):
             yield config.rule_places[flaw.rule].problem(flaw.key, flaw.text, warning=flaw.severity == "warning")
             # An error stops a load. One that shows only when a server is first heard stops these tools instead.

@@ -19,8 +19,9 @@ _ABNORMAL_URI = re.compile(
     | [/:]\.\.?($|[/?\#])                              # A dot segment
     | %(?i:2[de]|3\d|[46][1-9a-f]|[57][0-9a]|5f|7e)     # An escaped letter, digit or one of -._~
     | ^\ | \ $ | [\x00-\x1f\\]                          # What parsers strip or turn into a slash
-    | ^(https?|file):(?!//) | ^file://localhost
-    | ^(https?|file)://[^/?\#]*([A-Z]|:(80|443)($|/))   # A capital in the host, or a default port
+    | ^[^/]*://(:?@|[^/?\#]*(:@|:(0\d*)?($|[/?\#])))     # An empty user or password; an empty or padded port
+    | ^(https?|file):(?!//) | ^https?:/// | ^file://(localhost|//)
+    | ^(https?|file)://[^/?\#]*([A-Z]|:(80|443)($|[/?\#]))   # A capital in the host, or a default port
     """,
     re.VERBOSE,
 )

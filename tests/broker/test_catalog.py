@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from sayso.catalog import Catalog, exposed_names
 from sayso.config.load import load
+from tests.harness import rule, scripted
 
 PREFIXES = {"a": "a_", "b": "", "c": "", "a_b": "a_b_"}
 names = st.tuples(st.sampled_from(list(PREFIXES)), st.text("ab_.:é", min_size=1, max_size=4) | st.just("x" * 60))
@@ -38,3 +39,18 @@ def test_the_narrowest_tools_entry_gives_the_effect_and_all_give_labels(tmp_path
     effects = [catalog.describe(f"tracker.{name}").effect for name in ("frob", "get_x", "get_odd", "get_purge")]
     assert effects == ["write", "read", "unknown", "destructive"]
     assert catalog.describe("tracker.get_x").labels == ("read", "write")
+
+
+@pytest.mark.parametrize(
+    ("tool", "when", "problem"),
+    [
+        ("prompt:s", "args.name == 's_review'", 'without "s_"'),
+        ("prompt:s", "args.name == 'review'", None),
+        ("sampling:s", "args.max_tokens > 5", 'did you mean "maxTokens"'),
+        ("sampling:s", "args.maxTokens > 5", None),
+    ],
+)
+def test_rules_on_prompts_and_sampling_are_checked(tmp_path, tool, when, problem):
+    (file := tmp_path / "sayso.toml").write_text(scripted() + rule("r", "deny", when, tool))
+    texts = [found.text for found in Catalog(load(file), {"s": {}}).problems]
+    assert [problem in text for text in texts] == [True] * bool(problem)
