@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 
 from sayso_adapters.mcp.protocol import REFUSED
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _LISTEN = "subscriptions/listen"
+_RESULT = re.compile(rb'\{"jsonrpc":"2\.0","id":(\d+|"[^"\\]*"),"result":')
 _CALLS = ("tools/call", "prompts/get", "resources/read")
 _UNKNOWN = (
     "OUTCOME_UNKNOWN: Sayso stopped before this call was answered. It may have acted: check before you try again."
@@ -59,7 +61,8 @@ class Ledger:
 
     def from_broker(self, line: bytes) -> bool:
         """Whether the client should get the line."""
-        for message in _messages(line):
+        head = _RESULT.match(line)  # Only its id matters, and the rest can be large.
+        for message in _messages(head[0] + b"0}" if head else line):
             if "method" not in message:
                 if (request := self._close(json.dumps(message.get("id")))) and "result" in message:
                     self._succeeded(request)

@@ -51,16 +51,19 @@ def run(config: str, server: str | None, agent: str | None) -> int:
 
 class _Lines:
     def __init__(self) -> None:
-        self._rest = bytearray()
+        self._rest: list[bytes] = []
+        self._size = 0
 
     def feed(self, data: bytes) -> list[bytes]:
-        self._rest += data
-        if b"\n" not in data:
-            if len(self._rest) > _MAX_LINE_BYTES:
-                raise RelayError("the client sent a line without an end")
-            return []
-        *lines, self._rest = self._rest.split(b"\n")
-        return [bytes(line) for line in lines if line.strip()]
+        lines, start = [], 0
+        while (end := data.find(b"\n", start)) >= 0:
+            lines.append(b"".join([*self._rest, data[start:end]]))
+            self._rest, self._size, start = [], 0, end + 1
+        self._rest.append(data[start:])
+        self._size += len(data) - start
+        if self._size > _MAX_LINE_BYTES:
+            raise RelayError("the client sent a line without an end")
+        return [line for line in lines if line.strip()]
 
 
 class _Relay:
