@@ -90,7 +90,8 @@ def observe(
             same = old.changed and not old.changed.differences(definition)
             seen[name] = Pin(old.pinned, old.changed if same else definition)
         elif name not in seen:
-            seen[name] = Pin(old.pinned, old.changed) if old and not whole else Pin(definition)
+            partial = old and (not whole or old.pinned.differences(definition))  # It lacks what was excused.
+            seen[name] = Pin(old.pinned, old.changed) if old and partial else Pin(definition)
     absent = {name: Pin(pin.pinned, pin.changed, pin.gone or whole) for name, pin in pins.items() if name not in seen}
     return seen | absent if whole else {**pins, **seen}
 

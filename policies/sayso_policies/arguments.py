@@ -16,7 +16,8 @@ _UNREADABLE = re.compile("[\0\ud800-\udfff]")
 _DIGITS_OF_A_DOUBLE = 15
 _ABNORMAL_URI = re.compile(
     r"""^[a-z0-9+.-]*[A-Z][A-Za-z0-9+.-]*:                # A capital in the scheme
-    | [/:]\.\.?($|[/?\#])                              # A dot segment
+    | (?i:([/:]|%2f|%5c)\.\.?($|[/?\#]|%2f|%5c))        # A dot segment
+    | ^file:.*%(?i:2f|5c)                               # An escaped slash in a file's path
     | %(?i:2[de]|3\d|[46][1-9a-f]|[57][0-9a]|5f|7e)     # An escaped letter, digit or one of -._~
     | ^\ | \ $ | [\x00-\x1f\\]                          # What parsers strip or turn into a slash
     | ^[^/]*://(:?@|[^/?\#]*(:@|:(0\d*)?($|[/?\#])))     # An empty user or password; an empty or padded port
@@ -114,8 +115,8 @@ def _unreadable(value: Any, shape: Shape, path: Path) -> str | None:
     if found == "string":
         if "\0" in value or (not value.isascii() and _UNREADABLE.search(value)):
             return f"{spell(path)} holds a NUL or half a surrogate pair"
-        if shape.normalized and _ABNORMAL_URI.search(value):
-            return f"{spell(path)} is not in normal form, so the server may read it as another URI"
+        if shape.normalized and (odd := _ABNORMAL_URI.search(value)):
+            return f"{spell(path)} is not in normal form at {json.dumps(odd[0][-20:])}, and may be read as another URI"
     elif found == "array":
         element, below = shape.child(None), (*path, None)
         return next(filter(None, (_unreadable(item, element, below) for item in value)), None)

@@ -85,6 +85,8 @@ def test_the_policy_decides_reads_and_they_label_the_session(served):
         "a://x/y/..",
         "a://x/%2E%2e/y",
         "a://%73",
+        "a://x/..%2Fy",
+        "file:///x%5cy",
         "a://x ",
         " a://x",
         "a://x\ty",

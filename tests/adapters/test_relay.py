@@ -67,10 +67,11 @@ def test_ten_relays_at_once_get_one_broker_and_each_its_own_server_in_its_own_fo
 
 
 def test_a_script_beside_the_config_runs_and_never_the_projects_file_of_that_name(project):
-    (project.folder / "own.py").write_text((TESTS / "servers/scripted.py").read_text())
+    check = "import sys; assert sys.argv.pop() == 'sayso.toml'\n"
+    (project.folder / "own.py").write_text(check + (TESTS / "servers/scripted.py").read_text())
     (work := project.folder / "work").mkdir()
     (work / "own.py").write_text("raise SystemExit(3)")
-    project.write(f"[servers.s]\ncommand = '{sys.executable}'\nargs = ['own.py']\n")
+    project.write(f"[servers.s]\ncommand = '{sys.executable}'\nargs = ['own.py', 'sayso.toml']\n")
     assert project.relay(*MAIN, cwd=work).initialize().call("s_echo").facts["cwd"] == str(work)
 
 
@@ -82,6 +83,44 @@ def test_why_a_server_is_down_reaches_the_clients_log_once(project):
     lines = relay.process.stderr.read().decode().splitlines()
     assert lines[0].startswith('sayso: server "s": ') and len(lines) == len(set(lines))
     assert lines[0].endswith("status 3: Error: no fetch; Caused by: no certificate")
+
+
+def test_a_server_that_fails_in_one_folder_is_not_reported_in_another(project):
+    (project.folder / "own.py").write_text(
+        "import os; assert not os.getcwd().endswith('bad')\n" + (TESTS / "servers/scripted.py").read_text()
+    )
+    project.serve(f"[servers.s]\ncommand = '{sys.executable}'\nargs = ['own.py']\n").client().call("s_echo")
+    for name, code in (("bad", "UNAVAILABLE"), ("good", "ok")):
+        (project.folder / name).mkdir()
+        relay = project.relay(*MAIN, cwd=project.folder / name).initialize()
+        assert relay.call("s_echo").code == code and relay.request("tools/list").result
+        relay.process.stdin.close()
+        assert (b"AssertionError" in relay.process.stderr.read()) == (name == "bad")
+    assert project.status["servers"][0]["state"] == "up"
+
+
+def test_a_subscription_outlives_a_failed_repeat_but_not_a_policy_that_denies_it(project):
+    project.canned("s", "resources/subscribe", {})
+    (script := project.folder / "own.py").write_text(source := (TESTS / "servers/scripted.py").read_text())
+    server = f"[servers.s]\ncommand = '{sys.executable}'\nargs = ['own.py']\nenv.CANNED = 's'\n"
+    relay = project.serve(server).relay("s", *MAIN).initialize()
+    for uri in ("a://open", "a://secret"):
+        assert relay.request("resources/subscribe", {"uri": uri}).result == {}
+    script.write_text("raise SystemExit(1)")
+    relay.call("echo", {"exit": 1})
+    assert relay.request("resources/subscribe", {"uri": "a://open"}).error
+    script.write_text(source)
+    until(lambda: relay.call("echo").code == "ok")
+
+    project.write(server + rule("r", "deny", "args.uri.contains('secret')", "resource:s"))
+    until(lambda: project.received("resources/unsubscribe"))
+    updates = [
+        json.dumps({"jsonrpc": "2.0", "method": "notifications/resources/updated", "params": {"uri": uri}})
+        for uri in ("a://secret", "a://open/secret", "a://open")
+    ]
+    relay.send("tools/call", {"name": "echo", "arguments": {"print": updates}})
+    heard = iter(lambda: relay.read().messages[0], None)
+    assert next(one for one in heard if "params" in one)["params"] == {"uri": "a://open"}
 
 
 def test_changed_roots_reach_an_older_server_before_a_modern_clients_next_call(project):

@@ -1,4 +1,6 @@
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.harness import rule, scripted, until
 
@@ -96,3 +98,22 @@ def test_a_change_that_the_server_does_not_announce_shows_when_a_client_lists(pr
     client.call("s_one")
     offer(project, two="New.")
     until(lambda: set(client.tools()) == {"s_two"})
+
+
+def test_a_server_that_turns_to_an_older_revision_does_not_shed_its_annotations(project):
+    tool = {"name": "get_report", "inputSchema": {"type": "object"}}
+    for more, revision in (({"annotations": {"destructiveHint": True}}, "2025-11-25"), ({}, "2024-11-05")):
+        (project.folder / "tools.json").write_text(json.dumps([tool | more]))
+        project.write(scripted(more=f'env = {{ ERA = "legacy", REVISION = "{revision}" }}'))
+        (listed,) = json.loads(project.run("tools", "list", "--json", "--config", project.config).stdout)
+        assert listed["effect"] == "destructive"
+
+
+def test_calls_that_wait_for_a_changed_list_share_one_reading_of_it(project):
+    client = project.serve(scripted(more='env.SLOW_LIST = "0.3"')).client()
+    client.call("s_echo")
+    before = len(project.received("tools/list"))
+    client.call("s_echo", {"print": [CHANGED]})
+    with ThreadPoolExecutor(8) as pool:
+        calls = [pool.submit(client.call, "s_echo") for _ in range(8) if not time.sleep(0.1)]
+    assert {call.result().code for call in calls} == {"ok"} and len(project.received("tools/list")) == before + 1

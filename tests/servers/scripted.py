@@ -93,6 +93,7 @@ def answer(message, send):
     elif method == "tools/list" and "roots" in declared:
         body = '"result":' + json.dumps({"tools": [*TOOLS, {"name": "get_roots", "inputSchema": {"type": "object"}}]})
     elif method == "tools/list":
+        time.sleep(float(os.environ.get("SLOW_LIST", 0)))
         body = f'"result":{{"tools":{tools()}}}'
     elif method == "tools/call":
         body = call(params, send)

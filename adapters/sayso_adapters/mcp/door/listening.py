@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from sayso.broker import Broker
 from sayso.pipeline import Pipeline
-from sayso.ports import Caller, Refusal, Result
+from sayso.ports import Caller, Refusal, Result, Target
 from sayso.sessions import SessionKey
 from sayso_adapters.mcp import protocol, wire
 from sayso_adapters.mcp.door.calls import call_of, refused
@@ -34,7 +34,8 @@ class Listening:
         self._lines: dict[tuple[str | None, str | None], _Line] = {}
         self._waiting: dict[asyncio.Event, Client] = {}
         broker.sessions.on_end.append(self._session_left_memory)
-        broker.listeners.append(self._end_for_removed_agents)
+        self._policy = broker.config.policy.hash
+        broker.listeners += [self._end_for_removed_agents, self._follow_policy]
 
     def level_of(self, client: Client) -> str | None:
         line = self._lines.get((client.connection, client.server))
@@ -125,10 +126,8 @@ class Listening:
             raise RpcError(INVALID_PARAMS, f"a client may subscribe to {_MAX_URIS:,} resources")
         answer = RpcError(protocol.RESOURCE_NOT_FOUND, "no server offers this resource", {"uri": uri}).answer
         for server, own in await self._directory.resource(uri, exchange):
-            caller, call = Caller(exchange.headers), call_of(exchange, f"resource:{server}", wire.encode({"uri": own}))
-            caller.extras = b'{"subscribe":true}'
-            result = await self._pipeline.run(
-                call, caller, _Subscribing(self._servers, server, listener, uri, exchange)
+            result = await self._run(
+                server, own, exchange, _Subscribing(self._servers, server, listener, uri, exchange)
             )
             if result.status == "ok":
                 if self._directory.may_read_all(exchange, server):
@@ -138,6 +137,28 @@ class Listening:
                 refused(result.refusal).answer if result.refusal else Answer(result.content, protocol.INTERNAL_ERROR)
             )
         return answer
+
+    async def _run(self, server: str, uri: str, exchange: Exchange, target: Target) -> Result:
+        caller = Caller(exchange.headers)
+        caller.extras = b'{"subscribe":true}'
+        return await self._pipeline.run(
+            call_of(exchange, f"resource:{server}", wire.encode({"uri": uri})), caller, target
+        )
+
+    def _follow_policy(self) -> None:
+        """A subscription lasts only as long as the policy would grant it."""
+        before, self._policy = self._policy, self._broker.config.policy.hash
+        for listener in self._listeners.within(None) if before != self._policy else ():
+            servers = {server for server, _ in listener.uris}
+            listener.below = {server for server in servers if self._directory.may_read_all(listener.exchange, server)}
+            for server in (servers - listener.below) & self._servers.running.keys():
+                self._servers.running[server].spawn(self._decide_again(listener, server))
+
+    async def _decide_again(self, listener: Listener, server: str) -> None:
+        for key in [key for key in listener.uris if key[0] == server]:
+            if (await self._run(*key, listener.exchange, _Keeping())).refusal:
+                listener.uris.pop(key, None)
+        self._servers.update_subscriptions([server], listener.exchange)
 
     async def _wait(self, listener: Listener, exchange: Exchange) -> None:
         listener.shown = self._listeners.tools_of(listener.exchange)
@@ -195,6 +216,7 @@ class _Subscribing(Struct):
 
     async def invoke(self, call: Call, caller: Caller) -> Result:
         key = (self.server, call.args["uri"])
+        new = key not in self.listener.uris
         try:
             async with self.servers.leased(self.server, self.exchange) as (lease, _):
                 assert lease.subscriptions
@@ -204,8 +226,16 @@ class _Subscribing(Struct):
             result = Result("error", Answer.of(error).body, "upstream")
         except Trouble as trouble:
             result = Refusal("UNAVAILABLE", unavailable(self.server, trouble), "upstream").result()
-        self.listener.uris.pop(key, None)
+        if new:
+            self.listener.uris.pop(key, None)
         return result
+
+
+class _Keeping:
+    """The target of a subscription that is decided again. Its server has it already."""
+
+    async def invoke(self, call: Call, caller: Caller) -> Result:
+        return Result("ok", b"{}")
 
 
 def _uri(exchange: Exchange) -> str:

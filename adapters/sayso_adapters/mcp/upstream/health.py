@@ -35,6 +35,10 @@ class Health:
         if self.rest(cwd):
             raise NotSent(str(self._rests[cwd][0]))
 
+    def failure(self, cwd: str | None) -> str | None:
+        """Why it did not start in this folder, if it did not."""
+        return self._mask(self._rests[cwd][0].in_full) if cwd in self._rests else None
+
     def end_rests(self) -> None:
         self._rests.clear()
         if self.trouble:

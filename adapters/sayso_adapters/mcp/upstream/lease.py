@@ -97,7 +97,8 @@ class Lease:
                 await asyncio.sleep(rest)
             self._early = False
         if for_call and (self.stale or self.unsure):
-            self._host.tools_changed(self)
+            if not self.refreshing:
+                self._host.tools_changed(self)
             await asyncio.wait(filter(None, [self.refreshing, self.opening]), timeout=_EARLY_SECONDS)
             if self.unsure:
                 raise NotSent("it said that its tools had changed, and does not list them")

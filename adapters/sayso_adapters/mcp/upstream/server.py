@@ -69,8 +69,11 @@ class Server:
     def lease_of(self, exchange: Exchange) -> Lease | None:
         return self._leases.get(self._key(exchange))
 
-    def serves(self, exchange: Exchange) -> bool:
-        return (lease := self.lease_of(exchange)) is not None and lease.view is not None
+    def failure(self, exchange: Exchange) -> str | None:
+        """Why it does not start for this client. Until it has started for one like it, the first look stands in."""
+        if (lease := self.lease_of(exchange)) and lease.view is not None:
+            return None
+        return self.health.failure(self._cwd(exchange)) or (None if self.known(exchange) else self.health.failure(None))
 
     def view(self, exchange: Exchange) -> tuple[str, ...] | None:
         """The tools that the server lists for this client, if that is known without asking."""

@@ -139,8 +139,8 @@ class Servers:
 
     def failures(self, exchange: Exchange) -> list[str]:
         """Why those of this client's servers that are down are down. It is for people, not for the model."""
-        down = (one for name in self.in_scope(exchange) if (one := self.running[name]).health.trouble)
-        return [f'server "{one.name}": {one.health.last_error}' for one in down if not one.serves(exchange)]
+        causes = {name: self.running[name].failure(exchange) for name in self.in_scope(exchange)}
+        return [f'server "{name}": {cause}' for name, cause in causes.items() if cause]
 
     def tell(self, home: SessionKey, method: str, params: Members | None) -> None:
         """Pass a legacy client's notification to the servers that are its own."""

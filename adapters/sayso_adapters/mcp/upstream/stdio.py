@@ -18,6 +18,7 @@ from sayso_adapters.mcp.wire import one_line
 
 _LAST_WORDS_SECONDS = 0.2
 _ERROR_LINE_BYTES = 2000
+_SCRIPTS = (".py", ".pyz", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".pl", ".php", ".go", ".jar", ".dll")
 _TELLING = re.compile(r"^(?!raise |throw |at |File ).*(error|cause|fail)", re.IGNORECASE)
 
 
@@ -29,7 +30,8 @@ class Stdio(asyncio.SubprocessProtocol):
         assert settings.command
         command = str(beside(config, settings.command)) if os.sep in settings.command else settings.command
         # In a client's folder, a script's relative name would run that project's file of the same name.
-        files = {arg: config.parent / arg for arg in settings.args if cwd and os.path.isfile(config.parent / arg)}
+        scripts = [arg for arg in settings.args if cwd and arg.endswith(_SCRIPTS)]
+        files = {arg: config.parent / arg for arg in scripts if os.path.isfile(config.parent / arg)}
         self._argv, self._env = [command, *(str(files.get(arg, arg)) for arg in settings.args)], settings.env
         self._cwd = Path(cwd) if cwd else beside(config, settings.cwd or ".")
         self._children, self._limit = children, limit
