@@ -251,6 +251,7 @@ def test_a_shared_server_is_not_asked_on_behalf_of_one_agent_soon_after_anothers
     assert len(reply.messages) == 1 and "error" in reply.facts
 
 
+@pytest.mark.slow
 def test_a_question_in_a_result_is_masked_and_decided_whatever_else_the_result_says(project):
     project.serve(
         scripted(more='env = { ERA = "modern", TOKEN = "secret-4711" }') + rule("no", "deny", tools="sampling:s")

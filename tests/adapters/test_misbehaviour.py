@@ -16,6 +16,7 @@ OFFERS = """CAPABILITIES = '{"tools": {}, "prompts": {}, "resources": {"subscrib
 TOOL = {"annotations": {"readOnlyHint": True}}
 
 
+@pytest.mark.slow
 def test_servers_that_hang_neither_hide_the_others_nor_keep_on_delaying_them(project):
     project.canned("s", "prompts/list", {"prompts": [{"name": "p"}]})
     project.serve(
@@ -57,6 +58,7 @@ def test_a_flood_on_the_error_output_blocks_nothing(project):
     assert len(project.output) < 1000
 
 
+@pytest.mark.slow
 def test_a_server_that_keeps_failing_is_tried_with_growing_pauses(project):
     (project.folder / "fails.sh").write_text(
         'date +%s.%N >> tries; [ -e mended ] || { echo broken >&2; exit 1; }; exec "$@"'

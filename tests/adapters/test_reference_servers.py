@@ -92,6 +92,7 @@ async def transcript(client, calls, folder):
 
 
 @pytest.mark.parametrize("name", ["git", "time", *(pytest.param(name, marks=needs_node) for name in list(SERVERS)[2:])])
+@pytest.mark.slow
 async def test_the_same_answers(project, name):
     (command, *args), calls = [str(part) for part in SERVERS[name][0]], SERVERS[name][1]
     folder, env = project.folder / "repo", {"MEMORY_FILE_PATH": str(project.folder / "memory.jsonl")}

@@ -141,6 +141,7 @@ def test_changed_roots_reach_an_older_server_before_a_modern_clients_next_call(p
     )
 
 
+@pytest.mark.slow
 def test_a_list_from_pins_is_corrected_once_the_server_has_started(project):
     project.write(scripted(more='env = { ADAPTS = "1", SLOW_START = "2" }')).run(
         "tools", "list", "--config", project.config
