@@ -85,6 +85,10 @@ class Reply:
         return [json.loads(line[5:]) for line in self.body.splitlines() if line.startswith(b"data:")]
 
     @property
+    def json(self):
+        return json.loads(self.body)
+
+    @property
     def result(self):
         return self.messages[-1]["result"]
 
@@ -164,6 +168,11 @@ class Client:
     def call_raw(self, tool, arguments, more=b""):
         body, headers = self.framed("tools/call", {"name": tool, "arguments": "ARGUMENTS"})
         return self.http("POST", body.encode().replace(b'"ARGUMENTS"', arguments + more), headers)
+
+    def post(self, tool, arguments=None, headers=None):
+        """Call a contract at the HTTP door."""
+        body = arguments if isinstance(arguments, bytes) else json.dumps(arguments or {})
+        return self.http("POST", body, headers, f"/tools/{tool}")
 
     def tools(self):
         return {tool["name"]: tool for tool in self.request("tools/list").result["tools"]}

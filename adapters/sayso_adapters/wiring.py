@@ -20,6 +20,7 @@ from sayso.ports import Tracer
 from sayso.state import StateDir
 from sayso_adapters import telemetry
 from sayso_adapters.admin.routes import Admin
+from sayso_adapters.handlers.dispatch import Dispatch
 from sayso_adapters.http.access import screen
 from sayso_adapters.http.listener import Listener, ListenError, bind
 from sayso_adapters.lifetime import Lifetime, PrivateSocket
@@ -27,6 +28,7 @@ from sayso_adapters.mcp.door.methods import Door
 from sayso_adapters.mcp.door.relays import Relays
 from sayso_adapters.mcp.door.streamable import StreamableDoor
 from sayso_adapters.mcp.upstream.servers import Servers
+from sayso_adapters.rest.door import RestDoor
 from sayso_audit.sqlite import SqliteStore
 from sayso_audit.store import StoreUnavailable
 from sayso_policies.lint import may_name
@@ -52,10 +54,19 @@ async def serve(config: Config, opened: Callable[[Broker], None], ready: Callabl
         stack.push_async_callback(servers.close)
         await _start(broker, servers)
 
-        pipeline = Pipeline(broker, broker.journal, broker.sessions, broker.repeats, servers, tracer)
+        handlers = Dispatch(broker, servers, tracer)
+        pipeline = Pipeline(broker, broker.journal, servers, handlers, tracer)
+        rest = RestDoor(broker, pipeline, tracer)
         door, admin = Door(broker, pipeline, servers, tracer), Admin(broker, servers, lifetime.over.set)
         mcp, relays = StreamableDoor(broker, door), Relays(broker, door, lifetime.yields)
-        routes = {"mcp": mcp.handle, "admin": admin.handle, "healthz": admin.healthy, "readyz": admin.ready}
+        routes = {
+            "mcp": mcp.handle,
+            "tools": rest.handle,
+            "openapi.json": rest.describe,
+            "admin": admin.handle,
+            "healthz": admin.healthy,
+            "readyz": admin.ready,
+        }
         listener, private = (
             Listener(routes, lambda request: screen(request, broker)),
             PrivateSocket(str(config.path), relays.accept),
@@ -66,7 +77,7 @@ async def serve(config: Config, opened: Callable[[Broker], None], ready: Callabl
         chores = (
             partial(upkeep.reload_on_save, broker),
             partial(upkeep.tidy, broker),
-            partial(lifetime.leave_when_idle, broker, lambda: bool(relays.attached) or mcp.used),
+            partial(lifetime.leave_when_idle, broker, lambda: bool(relays.attached) or mcp.used or rest.used),
             mcp.keep_alive,
             listener.drop_stalled,
             private.keep,
@@ -84,7 +95,7 @@ async def serve(config: Config, opened: Callable[[Broker], None], ready: Callabl
         listener.stop_accepting()
         door.end_listening()
         await broker.journal.idle(lifetime.patience)
-        await servers.close()
+        await asyncio.gather(servers.close(), handlers.close())
         await asyncio.gather(listener.close(_LAST_ANSWERS_SECONDS), relays.close())
         await broker.journal.idle(1)
         with suppress(StoreUnavailable):

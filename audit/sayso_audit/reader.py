@@ -14,6 +14,8 @@ Row = dict[str, Any]
 _STRETCHES_AT_ONCE = 32
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 _SCHEMA_PRAGMAS = {"table_info", "table_xinfo", "table_list", "index_list", "index_info"}
+_IN_BODIES = ("code", "handler_hash", "runs_as", "repeats")
+_IN_NOTES = ("facts", "extras", "given", "mismatch", "returned", "told", "evidence")
 _LAST = "\U0010ffff"
 
 
@@ -65,14 +67,38 @@ class Reader:
         return self.records("SELECT * FROM calls WHERE id >= ? AND id < ? LIMIT ?", prefix, prefix + _LAST, limit)
 
     def notes(self, call: str) -> Row:
-        """What a call's conditions read, its other parameters, and how its result missed its schema."""
+        """What the log has of a call beyond its row in `calls`."""
+        columns = [f"json_extract(body, '$.{name}') AS {name}" for name in _IN_BODIES]
+        columns += [f"json_extract(notes, '$.{name}') AS {name}" for name in _IN_NOTES]
         found = self.records(
-            "SELECT json_extract(notes, '$.facts') AS facts, json_extract(notes, '$.extras') AS extras, "
-            "json_extract(notes, '$.mismatch') AS mismatch "
-            "FROM events JOIN payloads USING (seq) WHERE call = ?",
+            f"SELECT {', '.join(columns)}, iif(kind = 'late', json_extract(body, '$.status'), NULL) AS late_status, "
+            "iif(kind = 'late', content, NULL) AS late_output "
+            "FROM events LEFT JOIN payloads USING (seq) WHERE call = ? ORDER BY seq",
             call,
         )
-        return {name: value for row in found for name, value in row.items() if value}
+        notes: Row = {}
+        for name, value in (item for row in found for item in row.items() if item[1]):
+            notes.setdefault(name, value)
+        return notes
+
+    def intent(self, call: str) -> Row:
+        rows = self.rows("SELECT body FROM events WHERE call = ? AND kind = 'intent'", call)
+        return json.loads(rows[0][0]) if rows else {}
+
+    def is_open(self, call: str) -> bool:
+        return not self.rows("SELECT 1 FROM events WHERE call = ? AND kind = 'outcome'", call)
+
+    def valid_inputs(self, tools: Sequence[str]) -> Iterator[tuple[str, str, str, Row, bytes]]:
+        """The tool, version, agent, subject and input of each call to these contracts that fitted its version."""
+        query = (
+            "SELECT body, CAST(content AS BLOB) FROM events JOIN payloads USING (seq) WHERE seq > ? AND seq <= ? AND "
+            "kind = 'intent' AND json_extract(body, '$.tool') IN (SELECT value FROM json_each(?))"
+        )
+        for start in range(0, self.head(), STRETCH):
+            for body, input in self.rows(query, start, start + STRETCH, json.dumps(tools)):
+                intent = json.loads(body)
+                if "version" in intent and all(reason["source"] != "contract" for reason in intent["reasons"]):
+                    yield intent["tool"], intent["version"], intent["agent"], intent.get("subject", {}), input
 
     def before_last_outcomes(self, count: int) -> int:
         """The position in the chain after which the last `count` outcomes lie."""
@@ -118,6 +144,9 @@ class Reader:
         """The state under a prefix, by the rest of each key."""
         rows = self.rows("SELECT key, value FROM state WHERE key >= ? AND key < ?", prefix, prefix + _LAST)
         return {key.removeprefix(prefix): value for key, value in rows}
+
+    def value(self, key: str) -> str | None:
+        return next((str(value) for (value,) in self.rows("SELECT value FROM state WHERE key = ?", key)), None)
 
     def document(self, hash: str) -> bytes:
         for (text,) in self.rows("SELECT CAST(text AS BLOB) FROM documents WHERE hash = ?", hash):

@@ -34,6 +34,32 @@ LEFT JOIN payloads AS input ON input.seq = intent.seq
 LEFT JOIN payloads AS output ON output.seq = outcome.seq
 WHERE intent.kind = 'intent'"""
 
+_CONTRACT_CALLS = """CREATE VIEW contract_calls AS SELECT
+  calls.id, calls.parent, calls.time, calls.agent, calls.subject, calls.session, calls.tool, calls.version,
+  calls.schema_hash,
+  json_extract(intent.body, '$.handler_hash') AS handler_hash,
+  json_extract(intent.body, '$.runs_as') AS runs_as,
+  calls.decision, calls.status, calls.fault,
+  json_extract(outcome.body, '$.code') AS code,
+  coalesce(json_extract(outcome.body, '$.repeats'), calls.id) AS operation,
+  calls.input,
+  coalesce(json_extract(input.notes, '$.given'), calls.input) AS given,
+  calls.output,
+  json_extract(output.notes, '$.returned') AS returned,
+  json_extract(output.notes, '$.told') AS told,
+  json_extract(output.notes, '$.mismatch') AS mismatch,
+  coalesce(json_extract(output.notes, '$.evidence'), json_extract(late_output.notes, '$.evidence')) AS evidence,
+  json_extract(late.body, '$.status') AS late_status,
+  late_output.content AS late_output
+FROM calls
+JOIN events AS intent ON intent.call = calls.id AND intent.kind = 'intent'
+LEFT JOIN events AS outcome ON outcome.call = calls.id AND outcome.kind = 'outcome'
+LEFT JOIN events AS late ON late.call = calls.id AND late.kind = 'late'
+LEFT JOIN payloads AS input ON input.seq = intent.seq
+LEFT JOIN payloads AS output ON output.seq = outcome.seq
+LEFT JOIN payloads AS late_output ON late_output.seq = late.seq
+WHERE calls.version IS NOT NULL"""
+
 # What queries read through, by name. The verifier compares these too: a changed view could hide a call.
 OBJECTS = {
     "events": "CREATE TABLE events (seq INTEGER PRIMARY KEY, time TEXT NOT NULL, kind TEXT NOT NULL, call TEXT, "
@@ -43,6 +69,8 @@ OBJECTS = {
     "documents": "CREATE TABLE documents (hash TEXT PRIMARY KEY, kind TEXT NOT NULL, text TEXT NOT NULL)",
     "calls": _CALLS,
 }
+# A log gets these when a broker opens it, and is whole without them.
+VIEWS = {"contract_calls": _CONTRACT_CALLS}
 _SUPPORT = (
     "CREATE TABLE state (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID",
     "CREATE INDEX events_by_call ON events (call)",
@@ -70,6 +98,11 @@ def is_blank(db: sqlite3.Connection) -> bool:
 def create(db: sqlite3.Connection) -> None:
     for statement in (*OBJECTS.values(), *_SUPPORT):
         db.execute(statement)
+
+
+def add_views(db: sqlite3.Connection) -> None:
+    for name in VIEWS.keys() - {name for (name,) in db.execute("SELECT name FROM sqlite_master")}:
+        db.execute(VIEWS[name])
 
 
 def check_format(db: sqlite3.Connection) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from sayso_audit.chain import ORIGIN, event_hash, payload_digest
 from sayso_audit.reader import Reader
-from sayso_audit.schema import OBJECTS, LogError
+from sayso_audit.schema import OBJECTS, VIEWS, LogError
 
 _PAGE_BYTES = 16 << 20
 _SIZES = """SELECT seq, coalesce(length(CAST(content AS BLOB)), 0) FROM events LEFT JOIN payloads USING (seq)
@@ -38,7 +38,8 @@ def verify(reader: Reader) -> Report:
 
 def _problems(reader: Reader, report: Report) -> Iterator[str]:
     stored = dict(reader.rows("SELECT name, sql FROM sqlite_master"))
-    yield from (f"the definition of `{name}` was changed" for name, sql in OBJECTS.items() if stored.get(name) != sql)
+    expected = OBJECTS | {name: sql for name, sql in VIEWS.items() if name in stored}
+    yield from (f"the definition of `{name}` was changed" for name, sql in expected.items() if stored.get(name) != sql)
     named: set[str] = set()
     for seq, time, kind, call, session, digest, body, hash, salt, notes, content in _events(reader):
         where = f" (call {call})" if call else ""

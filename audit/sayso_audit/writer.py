@@ -77,6 +77,7 @@ class Writer:
                 [Event("log", now, json.dumps({"format": schema.FORMAT, "id": os.urandom(16).hex()}).encode())]
             )
             self._db.execute("COMMIT")
+        schema.add_views(self._db)
         if self._db.execute("SELECT max(seq) < 3 FROM events").fetchone()[0]:
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # The footing reads the first event in the main file.
         last = self._db.execute("SELECT seq, hash FROM events ORDER BY seq DESC LIMIT 1").fetchone()

@@ -1,18 +1,31 @@
 """The steps before a decision: who is calling, which tool is meant, and what the arguments are."""
 
-from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sayso.pins import Pin
+from sayso.catalog import Catalog
+from sayso.contracts import terms
 from sayso.ports import Refusal
 from sayso_policies.arguments import BadArguments, parse
 from sayso_policies.conditions import suggest
 from sayso_policies.rules import Policy
-from sayso_policies.values import Call, Decision, Facts, Reason, Source, Tool
+from sayso_policies.values import Agent, Call, Decision, Facts, Reason, Source, Tool
+
+if TYPE_CHECKING:
+    from sayso.contracts.contract import Contract
 
 _MAX_SHOWN = 200
+
+
+class Admitted(Struct, frozen=True):
+    """The call as it would run. For a contract, that is with what its version adds to the arguments."""
+
+    call: Call
+    facts: Facts
+    contract: "Contract | None" = None
 
 
 class Unfit(Struct, frozen=True):
@@ -22,10 +35,16 @@ class Unfit(Struct, frozen=True):
     tool: Tool | None
     decision: Decision
     refusal: Refusal
+    contract: "Contract | None" = None
 
 
-def admit(policy: Policy, tool: Tool | None, pins: Mapping[str, Pin], call: Call) -> tuple[Call, Facts] | Unfit:
-    """`tool` is what the call's name resolved to."""
+def admit(
+    policy: Policy, catalog: Catalog, tool: Tool | None, call: Call, major: str | None = None, *, checking: bool = False
+) -> Admitted | Unfit:
+    """`tool` is what the call's name resolved to, and `major` the version of it that the session was shown.
+
+    A contract that is `checking` an effect names its own version of the tool, whatever the agent is pinned to.
+    """
     agent = policy.agents.get(call.agent)
     if agent is None:
         why = f'The agent "{call.agent}" is no longer configured.'
@@ -39,22 +58,49 @@ def admit(policy: Policy, tool: Tool | None, pins: Mapping[str, Pin], call: Call
     if tool is None:
         why = f'There is no tool "{_shown(call.tool)}".'
         return unfit(call, tool, "input", "unknown-tool", Refusal("UNKNOWN_TOOL", why, "model"))
+    contract = None
+    if tool.version:
+        chosen = terms.version_for(catalog.contracts, tool.name, call.version, None if checking else agent.name, major)
+        if isinstance(chosen, Refusal):
+            return unfit(call, tool, "contract", "version", chosen)
+        contract, tool = chosen, catalog.tool_of(chosen)
+    if narrower := catalog.contracts.behind.get(tool.name):
+        why = f'This tool is offered only as "{narrower.spec.name}".'
+        return unfit(
+            call, tool, "contract", "narrowed", Refusal("DENIED", why, advice="Nothing ran. Call that instead.")
+        )
+    if checking and tool.effect != "read":
+        return unfit(call, tool, "contract", "check", Refusal("DENIED", "A check may only read.", "contract"), contract)
     try:
         args = parse(call.input)
     except BadArguments as error:
         why = f"The arguments cannot be read: {error}."
-        return unfit(call, tool, "input", "arguments", Refusal("INVALID_INPUT", why, "model"))
-    checker = pins[tool.name].pinned.input if tool.name in pins else None
+        return unfit(call, tool, "input", "arguments", Refusal("INVALID_INPUT", why, "model"), contract)
+    if contract:
+        return _under(contract, tool, agent, call, args)
+    checker = catalog.pins[tool.name].pinned.input if tool.name in catalog.pins else None
     mismatch = checker.mismatch(call.input, args) if checker else None
     if mismatch and tool.strict:
         why = f"The arguments do not fit the tool's schema: {mismatch}."
         return unfit(call, tool, "schema", "input", Refusal("INVALID_INPUT", why, "model"))
-    return replace(call, tool=tool.name, version=tool.version, args=args), Facts(tool, mismatch)
+    return Admitted(replace(call, tool=tool.name, args=args), Facts(tool, mismatch))
 
 
-def unfit(call: Call, tool: Tool | None, source: Source, name: str, refusal: Refusal) -> Unfit:
-    named = replace(call, tool=tool.name if tool else _shown(call.tool))
-    return Unfit(named, tool, Decision.of([Reason(source, name, "deny", refusal.why)]), refusal)
+def unfit(
+    call: Call, tool: Tool | None, source: Source, name: str, refusal: Refusal, contract: "Contract | None" = None
+) -> Unfit:
+    named = replace(
+        call, tool=tool.name if tool else _shown(call.tool), version=contract.spec.version if contract else None
+    )
+    return Unfit(named, tool, Decision.of([Reason(source, name, "deny", refusal.why)]), refusal, contract)
+
+
+def _under(contract: "Contract", tool: Tool, agent: Agent, call: Call, sent: dict[str, Any]) -> Admitted | Unfit:
+    args = terms.arguments_for(contract, agent, call, sent)
+    if isinstance(args, Refusal):
+        return unfit(call, tool, "contract", "input" if args.code == "INVALID_INPUT" else "bind", args, contract)
+    input = call.input if args is sent else msgspec.json.encode(args)
+    return Admitted(replace(call, version=contract.spec.version, input=input, args=args), Facts(tool), contract)
 
 
 def refusal_for(decision: Decision) -> Refusal:

@@ -11,12 +11,14 @@ from sayso.catalog import Catalog
 from sayso.config import last_good, saves
 from sayso.config.load import Config, load
 from sayso.config.source import ConfigError, Problem, refuse_errors
+from sayso.contracts.once import Once
+from sayso.contracts.showings import Showings
 from sayso.journal import Journal
 from sayso.keys import Keys
 from sayso.pins import Definition, Pins, ServerPins
 from sayso.sessions import Sessions
 from sayso.state import StateDir, StateError
-from sayso_audit.store import Keep, Put, Store, StoreUnavailable
+from sayso_audit.store import Conflict, Keep, Put, Store, StoreUnavailable
 from sayso_policies.redaction import MASK, Redactor, maskable
 
 log = logging.getLogger("sayso")
@@ -42,6 +44,8 @@ class Broker:
         self.journal = Journal(store, lambda: self.redactor)
         self.sessions = Sessions(store, lambda: self.config.settings.bounds, lambda: self.redactor)
         self.repeats = repeats.Repeats(self.keys.signing, stored[repeats.PREFIX])
+        self.once = Once(self.keys.signing, store)
+        self.showings = Showings(store, lambda: self.config.settings.bounds)
         self.greetings = dict(stored[_GREETINGS])
         self.listeners: list[Callable[[], None]] = []
         self.reload_problems: Sequence[Problem] = config.stands_in_for
@@ -120,6 +124,13 @@ class Broker:
                 own = {name.removeprefix(f"{server}.") for name in tools if name.startswith(f"{server}.")}
                 await self._repin(server, pinning.accept(self.pins[server], own), "accept", {"by": by})
 
+    async def release(self, call: str, by: str) -> None:
+        """Free a call's idempotency keys, so that a repeat of it runs. Raises `LookupError` if it holds none."""
+        if isinstance(
+            await self.journal.note("release", {"call": call, "by": by}, await self.once.held_by(call)), Conflict
+        ):
+            raise LookupError(f"the call {call} holds no idempotency key")
+
     @property
     def watched(self) -> list[str]:
         return [name for name, agent in self.config.policy.agents.items() if agent.watch]
@@ -154,11 +165,13 @@ class Broker:
     async def _record_policy(self, config: Config, by: str) -> None:
         last_good.keep(config, self.state)
         hash = config.policy.hash
-        await self.journal.note(
-            "policy",
-            {"policy_hash": hash, "servers": list(config.settings.servers), "by": by},
-            [Keep(hash, "policy", config.policy_text)],
-        )
+        body: dict[str, object] = {"policy_hash": hash, "servers": list(config.settings.servers), "by": by}
+        documents = [Keep(hash, "policy", config.policy_text)]
+        if config.contracts:
+            body["contracts"] = {f"{one.spec.name}@{one.spec.version}": one.hash for one in config.contracts}
+            documents += [Keep(one.hash, "schema", one.text) for one in config.contracts]
+            documents += [Keep(h.hash, "handler", h.text) for one in config.contracts if (h := one.handler)]
+        await self.journal.note("policy", body, documents)
 
     async def _repin(self, server: str, new: ServerPins, kind: str, details: dict[str, str]) -> None:
         old = self.pins.get(server)

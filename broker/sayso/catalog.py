@@ -2,21 +2,25 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from hashlib import sha256
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
 from sayso.config.load import Config
 from sayso.config.source import Problem
+from sayso.contracts.tools import as_tool, doubts
 from sayso.pins import Pin, Pins
 from sayso_policies.effects import effect_of
 from sayso_policies.lint import Linter
 from sayso_policies.rules import Rule, is_glob, matches
 from sayso_policies.shapes import NORMALIZED_URI
-from sayso_policies.values import Effect, Kind, Reason, Tool
+from sayso_policies.values import EFFECTS, Effect, Kind, Reason, Tool
+
+if TYPE_CHECKING:
+    from sayso.contracts.contract import Contract
 
 _V = TypeVar("_V")
 # Model APIs stop at 64 characters, and clients add a prefix of their own.
@@ -41,15 +45,17 @@ _OTHERS: Mapping[str, tuple[Effect, Mapping[str, Any]]] = {
     "prompt": ("read", _TABLE | {"properties": {"name": _TEXT, "arguments": _TABLE}, "required": ["name"]}),
     "sampling": ("write", _TABLE | {"properties": _SAMPLING, "required": ["messages", "maxTokens"]}),
 }
-_EFFECTS: Sequence[Effect] = ("read", "write", "unknown", "destructive")
 _KINDS: Sequence[Kind] = ("other", "model", "http", "file", "sql", "code", "shell")
 
 
 class Catalog:
-    """`problems` are what the policy gets wrong about these tools. A tool that an error touches is held."""
+    """`problems` are what the policy gets wrong about these tools. A tool that an error touches is held.
+
+    `tools` has a contract in its newest version, and `tool_of` gives the others.
+    """
 
     def __init__(self, config: Config, pins: Pins) -> None:
-        self._config = config
+        self._config, self.contracts = config, config.contracts
         servers = config.settings.servers
         self.prefixes = {
             name: f"{name}_" if server.prefix is None else server.prefix for name, server in servers.items()
@@ -59,8 +65,13 @@ class Catalog:
             f"{server}.{name}": pin for server in servers for name, pin in pins.get(server, {}).items() if not pin.gone
         }
         self.tools = {name: self.describe(name, pin) for name, pin in self.pins.items()}
-        self.exposed = exposed_names(self.tools, self.prefixes)
+        self.exposed = exposed_names(self.tools, self.prefixes, self.contracts.versions)
         self.tools |= {f"{what}:{server}": self.describe(f"{what}:{server}") for server in servers for what in _OTHERS}
+        self._versions = {
+            name: [as_tool(one, self.describe(name), self.tools) for one in versions if not one.migration]
+            for name, versions in self.contracts.versions.items()
+        }
+        self.tools |= {name: versions[-1] for name, versions in self._versions.items()}
         self._offered: dict[str, frozenset[str]] = {}
         self._aliases = {alias: name for name, alias in self.exposed.items()}
         self.problems = list(self._check())
@@ -69,17 +80,25 @@ class Catalog:
     def resolve(self, spelling: str) -> Tool | None:
         return self.tools.get(self._aliases.get(spelling, spelling))
 
+    def tool_of(self, contract: "Contract") -> Tool:
+        """What the policy decides on: the version whose handler would run."""
+        spec = contract.runs_as.spec
+        for tool in self._versions[spec.name]:
+            if tool.version == spec.version:
+                return tool
+        raise KeyError(contract)
+
     def offered(self, agent: str) -> frozenset[str]:
         """The tools to list for an agent: all but those that it could never call."""
         if agent not in self._offered:
-            policy = self._config.policy
-            caller = policy.agents.get(agent)
-            self._offered[agent] = frozenset(
-                name
-                for name, tool in self.tools.items()
-                if caller and (caller.watch or policy.laxest(caller, tool) != "deny")
-            )
+            self._offered[agent] = frozenset(name for name, tool in self.tools.items() if self.offers(agent, tool))
         return self._offered[agent]
+
+    def offers(self, agent: str, tool: Tool) -> bool:
+        policy = self._config.policy
+        if (caller := policy.agents.get(agent)) is None or tool.name in self.contracts.behind:
+            return False
+        return caller.watch or policy.laxest(caller, tool) != "deny"
 
     def owners(self, spelling: str) -> list[str]:
         """The servers that this name could belong to."""
@@ -95,7 +114,7 @@ class Catalog:
         """A tool as its `[tools]` entries, its pinned definition and its name make it out to be."""
         server, _, own = name.partition(".")
         entries = [(pattern, entry) for pattern, entry, _ in self._config.tools if matches(name, [pattern])]
-        declared = _narrowest([(pattern, entry.effect) for pattern, entry in entries if entry.effect], _EFFECTS)
+        declared = _narrowest([(pattern, entry.effect) for pattern, entry in entries if entry.effect], EFFECTS)
         effect, source = effect_of(own or name, (pin and pin.pinned.table("annotations")) or {}, server if own else "")
         schema = pin.pinned.table("inputSchema") if pin else None
         what, _, owner = name.partition(":")
@@ -131,7 +150,8 @@ class Catalog:
     def _check(self) -> Iterable[Problem]:
         config = self._config
         labels = {label for _, entry, _ in config.tools for label in entry.labels}
-        linter = Linter(config.policy, self.tools, self.unseen, self._aliases, labels)
+        linter = Linter(config.policy, self.tools, self.unseen, self._aliases, labels, self._versions)
+        yield from doubts(config, self.tools, self.unseen)
         for pattern, _, place in config.tools:
             if text := linter.unmatched(pattern):
                 yield place.source.problem(place.keys, f"[tools] {text}", "warning")
@@ -145,18 +165,24 @@ class Catalog:
             text = "This rule does not fit the tool's definition; `sayso policy check` says why."
             watched = any(rule.watch for rule in config.policy.rules if rule.name == flaw.rule)
             for name in self.tools.keys() & flaw.tools:
-                holds = {*self.tools[name].holds, Reason("policy", flaw.rule, "deny", text, watched)}
-                self.tools[name] = replace(self.tools[name], holds=tuple(sorted(holds, key=repr)))
+                hold = Reason("policy", flaw.rule, "deny", text, watched)
+                self.tools[name] = _held(self.tools[name], hold)
+                if name in self._versions:
+                    self._versions[name] = [_held(tool, hold) for tool in self._versions[name]]
 
 
-def exposed_names(names: Iterable[str], prefixes: Mapping[str, str]) -> dict[str, str]:
+def _held(tool: Tool, hold: Reason) -> Tool:
+    return replace(tool, holds=tuple(sorted({*tool.holds, hold}, key=repr)))
+
+
+def exposed_names(names: Iterable[str], prefixes: Mapping[str, str], taken: Collection[str] = ()) -> dict[str, str]:
     """A name for each `SERVER.NAME` that every client accepts, whatever order the servers came in."""
     wanted = {name: prefixes[name.partition(".")[0]] + name.partition(".")[2] for name in names}
     # Two servers with one prefix and one tool name: neither may be taken for the other, so each adds its own name.
-    claims = Counter(wanted.values())
+    claims = Counter([*wanted.values(), *taken])
     wanted = {name: name.replace(".", "_", 1) if claims[alias] > 1 else alias for name, alias in wanted.items()}
     safe = {name: re.sub(r"[^A-Za-z0-9_-]", "_", alias) for name, alias in wanted.items()}
-    claims, clashes = Counter(wanted.values()), Counter(safe.values())
+    claims, clashes = Counter([*wanted.values(), *taken]), Counter([*safe.values(), *taken])
     for name, alias in safe.items():
         is_its_own = alias == wanted[name] and claims[alias] == 1
         if len(alias) > _MAX_NAME or (clashes[alias] > 1 and not is_its_own):

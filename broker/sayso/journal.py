@@ -12,14 +12,16 @@ from msgspec.structs import replace
 
 from sayso import __version__
 from sayso.clock import timestamp
+from sayso.contracts.once import Keyed
 from sayso.judgement import Judgement
-from sayso.ports import Refusal, Result
+from sayso.ports import Record, Refusal, Result
 from sayso.repeats import Repeats
 from sayso.sessions import Session
 from sayso_audit.reader import Reader
-from sayso_audit.store import Claim, Event, Keep, Store, StoreUnavailable
+from sayso_audit.store import Claim, Conflict, Event, Keep, Store, StoreUnavailable
 from sayso_policies.redaction import Redactor
 from sayso_policies.values import Reason
+from sayso_policies.veil import Veil
 
 Ending = tuple[Event, Sequence[Claim]]
 
@@ -38,9 +40,12 @@ class _Intent(Struct, omit_defaults=True, gc=False):
     subject: Raw | None = None
     version: str | None = None
     schema_hash: str | None = None
+    handler_hash: str | None = None
+    runs_as: str | None = None
     effect: str | None = None
     labels: tuple[str, ...] | None = None
     key: str | None = None
+    once: tuple[str, ...] | None = None
     parent: str | None = None
     trace_id: str | None = None
 
@@ -49,6 +54,7 @@ class _Notes(Struct, omit_defaults=True):
     reasons: tuple[Reason, ...]
     facts: Mapping[str, Any] | None = None
     extras: Raw | None = None
+    given: Raw | None = None
 
 
 class _Outcome(Struct, omit_defaults=True, gc=False):
@@ -56,6 +62,7 @@ class _Outcome(Struct, omit_defaults=True, gc=False):
     duration_ms: float | None = None
     fault: str | None = None
     code: str | None = None
+    repeats: str | None = None
 
 
 class Journal:
@@ -64,20 +71,30 @@ class Journal:
         self._redactor = redactor
         self._owed: list[Ending] = []
         self._open = 0  # Calls with an intent and no outcome, other than those in `_owed`.
+        self._late: set[asyncio.Task[None]] = set()
 
-    async def open(self, judged: Judgement, session: Session, extras: bytes | None, began: float) -> Refusal | None:
-        """Commit a call's intent. The call may be dispatched only if this returns None."""
-        events, refusal = [self._intent(judged, session, extras)], judged.refusal
+    async def open(
+        self, judged: Judgement, session: Session, extras: bytes | None, began: float, keyed: Keyed | None
+    ) -> Refusal | Conflict | None:
+        """Commit a call's intent, and take its keys. The call may be dispatched only if this returns None."""
+        call, refusal = judged.call, judged.refusal
+        events = [self._intent(judged, session, extras, keyed)]
         if refusal:
-            refusal = replace(refusal, why=self._redactor().text(refusal.why))
-            events.append(self.outcome(judged.call.id, refusal.result(), perf_counter() - began))
+            refusal = refusal.masked(self._redactor().text)
+            logged = self.masked(Record(refusal.result().content), judged.veil)
+            events.append(self.outcome(call.id, refusal.result(), perf_counter() - began, logged))
         self._open += 1
         try:
-            await self.store.commit(events)
+            committed = await self.store.commit(events, keyed.taking(call.id) if keyed else ())
         except StoreUnavailable as error:
             refusal = Refusal("AUDIT_UNAVAILABLE", f"Sayso records every call first, and {error}.", "sayso")
             if len(events) == 1:
-                self._owe(error, self.outcome(judged.call.id, refusal.result(), None), if_written=True)
+                freeing = keyed.freeing(call.id) if keyed else ()
+                self._owe(error, self.outcome(call.id, refusal.result(), None), freeing, if_written=True)
+        else:
+            if isinstance(committed, Conflict):
+                self._open -= 1
+                return committed
         self._open -= refusal is not None
         return refusal
 
@@ -90,15 +107,36 @@ class Journal:
             await self.catch_up()
         self._open -= 1
 
-    def outcome(
-        self, call: str, result: Result, seconds: float | None, logged: bytes | None = None, mismatch: str | None = None
-    ) -> Event:
-        """`logged` is the result's content if that is masked already."""
-        duration = None if seconds is None else round(seconds * 1000, 3)
-        body = _Outcome(result.status, duration, result.fault, result.refusal.code if result.refusal else None)
-        content = self._redactor().for_log(result.content) if logged is None else logged
-        notes = self._redactor().for_log(_encode({"mismatch": mismatch})) if mismatch else None
-        return Event("outcome", timestamp(), _encode(body), call, None, content, notes)
+    def late(self, judged: Judgement, ending: Awaitable[tuple[Result, Sequence[Claim]] | None]) -> None:
+        """Log what a handler comes to after its call has been answered without it."""
+
+        async def write(began: float) -> None:
+            if ended := await ending:
+                result, claims = ended
+                logged = self.masked(result.record or Record(result.content), judged.veil)
+                event = self.outcome(judged.call.id, result, perf_counter() - began, logged)
+                self._owed.append((replace(event, kind="late"), claims))
+                await self.catch_up()
+
+        self._late.add(task := asyncio.create_task(write(perf_counter())))
+        task.add_done_callback(self._late.discard)
+
+    def masked(self, record: Record, veil: Veil | None) -> Record:
+        """The same record if there was nothing to hide."""
+        for_log = self._redactor().for_log
+        content = for_log(veil.json(record.content) if veil else record.content)
+        if record.notes is None:
+            return record if content is record.content else Record(content)
+        return Record(content, for_log(veil.json(record.notes) if veil else record.notes).replace(b"\n", b" "))
+
+    def outcome(self, call: str, result: Result, seconds: float | None, logged: Record | None = None) -> Event:
+        """`logged` is what is kept of the result, masked already."""
+        duration, receipt = None if seconds is None else round(seconds * 1000, 3), result.receipt
+        code = result.refusal.code if result.refusal else receipt.code if receipt else None
+        repeats = receipt.operation if receipt and receipt.operation != call else None
+        body = _encode(_Outcome(result.status, duration, result.fault, code, repeats))
+        logged = logged or self.masked(Record(result.content), None)
+        return Event("outcome", timestamp(), body, call, None, logged.content, logged.notes)
 
     def note(
         self, kind: str, body: Mapping[str, Any], claims: Sequence[Claim] = (), before: Sequence[Event] = ()
@@ -120,7 +158,7 @@ class Journal:
     async def idle(self, patience: float) -> None:
         """Wait for the calls under way to end, but no longer than `patience` seconds."""
         deadline = perf_counter() + patience
-        while self._open and perf_counter() < deadline:
+        while (self._open or self._late) and perf_counter() < deadline:
             await asyncio.sleep(0.02)
 
     async def stop(self) -> None:
@@ -155,8 +193,10 @@ class Journal:
                 for outcome, claims in owed:
                     self._owe(error, outcome, claims, if_written=False)
 
-    def _intent(self, judged: Judgement, session: Session, extras: bytes | None) -> Event:
+    def _intent(self, judged: Judgement, session: Session, extras: bytes | None, keyed: Keyed | None) -> Event:
         call, decision, facts, redactor = judged.call, judged.decision, judged.facts, self._redactor()
+        contract, veil = judged.contract, judged.veil
+        ran = contract.runs_as if contract else None
         reasons, notes = _reasons(decision.reasons, redactor)
         body = _Intent(
             call.agent,
@@ -168,17 +208,25 @@ class Journal:
             decision.risk,
             session.subject,
             call.version,
-            facts.tool.schema_hash if facts else None,
+            contract.hash if contract else facts.tool.schema_hash if facts and not facts.tool.version else None,
+            ran.handler.hash if ran and ran.handler else None,
+            ran.spec.version if ran and ran is not contract else None,
             facts.tool.effect if facts else None,
             facts.tool.labels or None if facts else None,
             call.key,
+            keyed.keys if keyed else None,
             call.parent,
             call.trace,
         )
-        if extras or (facts and facts.gathered):
-            more = _Notes(decision.reasons, facts.gathered or None if facts else None, Raw(extras) if extras else None)
-            notes = redactor.for_log(_encode(more).replace(b"\n", b" "))
-        return Event("intent", timestamp(), _encode(body), call.id, session.id, redactor.for_log(call.input), notes)
+        given = None if call.input is judged.asked else call.input
+        if extras or given or veil or (facts and facts.gathered):
+            given = veil.json(given, ran.secret_input) if veil and given and ran else given
+            gathered = facts.gathered or None if facts else None
+            more = _encode(
+                _Notes(decision.reasons, gathered, Raw(extras) if extras else None, Raw(given) if given else None)
+            )
+            notes = redactor.for_log((veil.json(more) if veil else more).replace(b"\n", b" "))
+        return Event("intent", timestamp(), _encode(body), call.id, session.id, redactor.for_log(judged.logged), notes)
 
 
 @lru_cache(maxsize=1024)

@@ -1,7 +1,8 @@
 """Bringing a live call to its decision: the facts are fetched here, and `decide` stays pure."""
 
 import logging
-from typing import Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,6 +10,8 @@ from msgspec.structs import replace
 from sayso.admission import Unfit, admit, refusal_for, unfit
 from sayso.catalog import Catalog
 from sayso.config.load import Config
+from sayso.contracts.once import Keyed, Once
+from sayso.contracts.showings import Showings
 from sayso.facts import gather
 from sayso.ports import Caller, Refusal, Tools
 from sayso.repeats import Repeats
@@ -17,74 +20,109 @@ from sayso.sessions import Session, Sessions
 from sayso_audit.store import StoreUnavailable
 from sayso_policies.decide import decide
 from sayso_policies.redaction import Redactor
-from sayso_policies.values import Call, Decision, Facts, Need
+from sayso_policies.values import Call, Decision, Facts, Need, Tool
+from sayso_policies.veil import Veil
+
+if TYPE_CHECKING:
+    from sayso.contracts.contract import Contract
 
 log = logging.getLogger("sayso")
 
 
 class Current(Protocol):
-    """What a reload replaces."""
+    """The broker as the pipeline sees it. A reload replaces the first three."""
 
     config: Config
     catalog: Catalog
     redactor: Redactor
+    sessions: Sessions
+    showings: Showings
+    repeats: Repeats
+    once: Once
 
 
 class Judgement(Struct, frozen=True):
-    """A call under its resolved name, and what was decided on it. It may run if there is no `refusal`."""
+    """A call under its resolved name, and what was decided on it. It may run if there is no `refusal`.
+
+    `asked` are the arguments as they came, and `logged` the same without what is sensitive.
+    """
 
     call: Call
     policy_hash: str
     facts: Facts | None
     decision: Decision
     refusal: Refusal | None
+    asked: bytes
+    logged: bytes
+    veil: Veil | None = None
+    contract: "Contract | None" = None
+    keyed: Keyed | None = None
     output: Checker | None = None
 
 
 class Judging:
-    def __init__(self, current: Current, sessions: Sessions, repeats: Repeats, target: Tools) -> None:
-        self._current, self._sessions, self._repeats, self._target = current, sessions, repeats, target
+    def __init__(self, current: Current, target: Tools) -> None:
+        self._current, self._target = current, target
 
     async def judge(self, call: Call, caller: Caller, session: Session) -> Judgement:
         try:
             judged = await self._judge(call, caller, session)
         except StoreUnavailable as error:
             refusal = Refusal("AUDIT_UNAVAILABLE", f"The session's past is needed, and {error}.", "sayso")
-            judged = unfit(call, self._current.catalog.resolve(call.tool), "policy", "facts", refusal)
+            judged = unfit(call, self._resolve(call), "policy", "facts", refusal)
         except Exception:  # The boundary with parsers and conditions: a fault in one refuses the call.
             log.exception("a call could not be decided")
             refusal = Refusal("DENIED", "Sayso failed while deciding this call.", "sayso")
-            judged = unfit(call, self._current.catalog.resolve(call.tool), "policy", "fault", refusal)
+            judged = unfit(call, self._resolve(call), "policy", "fault", refusal)
         if isinstance(judged, Judgement):
             return judged
+        config, contract = self._current.config, judged.contract
         call = judged.call if judged.tool else replace(judged.call, tool=self._current.redactor.text(judged.call.tool))
         facts = Facts(judged.tool) if judged.tool else None
-        return Judgement(call, self._current.config.policy.hash, facts, judged.decision, judged.refusal)
+        # What does not fit its version may be meant for any of them.
+        logged, veil = _veiled(call.input, caller, config.contracts.versions.get(call.tool, ()))
+        return Judgement(
+            call, config.policy.hash, facts, judged.decision, judged.refusal, call.input, logged, veil, contract
+        )
 
     async def _judge(self, call: Call, caller: Caller, session: Session) -> Judgement | Unfit:
-        if self._current.catalog.resolve(call.tool) is None and (down := await self._locate(call.tool)):
+        current, asked, major = self._current, call.input, None
+        if call.version is None and self._resolve(call) is None and (down := await self._locate(call.tool)):
             return unfit(call, None, "input", "server-unseen", Refusal("UNAVAILABLE", down, "upstream"))
-        policy, catalog = self._current.config.policy, self._current.catalog  # One snapshot, to the end.
-        admitted = admit(policy, catalog.resolve(call.tool), catalog.pins, call)
+        policy, catalog, found = (
+            current.config.policy,
+            current.catalog,
+            self._resolve(call),
+        )  # One snapshot, to the end.
+        if found and found.version:
+            major = await current.showings.major(call.agent, caller.viewers, catalog.contracts, found.name)
+        admitted = admit(policy, catalog, found, call, major, checking=caller.checking)
         if isinstance(admitted, Unfit):
             return admitted
-        call, facts = admitted
+        call, facts, contract = admitted.call, admitted.facts, admitted.contract
+        keyed = current.once.keyed(call, contract.runs_as, caller.idempotency_key) if contract else None
         if (tool := facts.tool).effect != "read":
-            call = replace(call, key=self._repeats.key(call))
-            if self._repeats.may_have_acted(call.key):
+            call = replace(call, key=current.repeats.key(call))
+            harmless = keyed or (contract and contract.runs_as.spec.idempotent)  # To repeat it cannot act twice.
+            if current.repeats.may_have_acted(call.key) and not harmless:
                 facts = replace(facts, may_have_acted=True)
         while isinstance(decision := decide(policy, call, facts), Need):
             if not session.recalled and any(name.startswith("session.") for name in decision.names):
-                await self._sessions.recall(session)
+                await current.sessions.recall(session)
             facts = replace(
                 facts, gathered={**facts.gathered, **gather(decision.names, session.history, caller.headers)}
             )
+        logged, veil = _veiled(asked, caller, (contract,), call.input) if contract else _veiled(asked, caller, ())
         if decision.verdict != "allow":
-            return Judgement(call, policy.hash, facts, decision, refusal_for(decision))
+            return Judgement(call, policy.hash, facts, decision, refusal_for(decision), asked, logged, veil, contract)
         # Counted at once, so that calls running side by side each see the ones before them.
         session.history.add(tool.name, tool.labels)
-        pin = catalog.pins.get(tool.name)
-        return Judgement(call, policy.hash, facts, decision, None, pin.pinned.output if pin else None)
+        output = pin.pinned.output if (pin := catalog.pins.get(tool.name)) else None
+        return Judgement(call, policy.hash, facts, decision, None, asked, logged, veil, contract, keyed, output)
+
+    def _resolve(self, call: Call) -> Tool | None:
+        tool = self._current.catalog.resolve(call.tool)
+        return tool if call.version is None or (tool and tool.version) else None
 
     async def _locate(self, spelling: str) -> str | None:
         """Wait for the servers that may yet list this tool. If one has never answered, say why."""
@@ -93,3 +131,15 @@ class Judging:
             if self._current.catalog.resolve(spelling) is None:
                 problem = await self._target.locate(server) or problem
         return problem if self._current.catalog.resolve(spelling) is None else None
+
+
+def _veiled(
+    asked: bytes, caller: Caller, contracts: "Sequence[Contract]", completed: bytes | None = None
+) -> tuple[bytes, Veil | None]:
+    """The arguments for the log, and the veil over the rest of the call if anything in it is sensitive."""
+    if caller.veil is None and not (contracts and any(contract.needs_veil for contract in contracts)):
+        return asked, None
+    veil = caller.veil or Veil()
+    if completed is not None and completed is not asked:
+        veil.json(completed, contracts[0].runs_as.secret_input)
+    return veil.json(asked, *(contract.secret_input for contract in contracts)), veil

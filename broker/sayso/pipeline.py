@@ -1,46 +1,45 @@
 """The pipeline: every call at every door is authorized, dispatched and settled here."""
 
 import logging
+from functools import cached_property
 from time import perf_counter
+from typing import TYPE_CHECKING
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sayso.contracts.attempts import Handlers
 from sayso.journal import Ending, Journal
 from sayso.judgement import Current, Judgement, Judging
-from sayso.ports import Caller, Refusal, Result, Target, Tools, Tracer
-from sayso.repeats import Repeats
-from sayso.sessions import Session, Sessions
+from sayso.ports import CANCELLED, CANCELLED_UNSENT, Caller, Record, Refusal, Result, Target, Tools, Tracer
+from sayso.sessions import Session
+from sayso_audit.store import Conflict, Swap
 from sayso_policies.values import Call
+
+if TYPE_CHECKING:
+    from sayso.contracts.running import Run, Services
 
 log = logging.getLogger("sayso")
 
-CANCELLED_UNSENT = Result("cancelled", b'{"sent":false}')
-CANCELLED = Result("cancelled", b'{"sent":true}')
-
 
 class Ticket(Struct, frozen=True):
-    """An allowed call whose intent is durable. It must be settled."""
+    """An allowed call whose intent is durable. It must be settled. `run` is its target if it is to a contract."""
 
     call: Call
     judged: Judgement
     session: Session
     began: float
+    run: "Run | None" = None
 
 
 class Pipeline:
     def __init__(
-        self,
-        current: Current,
-        journal: Journal,
-        sessions: Sessions,
-        repeats: Repeats,
-        target: Tools,
-        tracer: Tracer | None = None,
+        self, current: Current, journal: Journal, servers: Tools, handlers: Handlers, tracer: Tracer | None = None
     ) -> None:
-        self._current, self._journal, self._sessions, self._repeats = current, journal, sessions, repeats
-        self._target, self._tracer = target, tracer
-        self._judging = Judging(current, sessions, repeats, target)
+        self._current, self._journal, self._sessions = current, journal, current.sessions
+        self._servers, self._handlers, self._tracer = servers, handlers, tracer
+        self._judging = Judging(current, servers)
 
     async def run(self, call: Call, caller: Caller, target: Target | None = None) -> Result:
         """`target` runs the call in place of the servers."""
@@ -48,7 +47,8 @@ class Pipeline:
         if isinstance(ticket, Refusal):
             return ticket.result()
         try:
-            result = CANCELLED_UNSENT if caller.gone else await (target or self._target).invoke(ticket.call, caller)
+            target = ticket.run or target or self._servers
+            result = CANCELLED_UNSENT if caller.gone else await target.invoke(ticket.call, caller)
         except Exception:  # The boundary with targets: nothing is known of how far the call got.
             log.exception("a call to %s failed inside Sayso", ticket.call.tool)
             result = Refusal("OUTCOME_UNKNOWN", "Sayso failed while running this call.", "sayso").result()
@@ -57,47 +57,71 @@ class Pipeline:
     async def authorize(self, call: Call, caller: Caller) -> Ticket | Refusal:
         """Identify, resolve, validate and decide; then commit the intent, with the outcome if the call is refused."""
         began, session = perf_counter(), self._sessions.enter_for(call)
-        ticket = None
+        ticket = taken = None
         try:
             judged = await self._judging.judge(call, caller, session)
             if self._tracer:
                 self._annotate(judged, session)
-            refusal = await self._journal.open(judged, session, caller.extras, began)
+            refusal = await self._journal.open(judged, session, caller.extras, began, judged.keyed)
+            if isinstance(refusal, Conflict):  # An earlier call holds its idempotency key, and has its answer.
+                assert isinstance(refusal.claim, Swap)
+                taken, refusal = (
+                    refusal.claim.key,
+                    await self._journal.open(judged, session, caller.extras, began, None),
+                )
+            assert not isinstance(refusal, Conflict)
             if refusal and judged.facts and not judged.refusal:  # It was counted, and could not be recorded.
                 session.history.add(judged.call.tool, judged.facts.tool.labels, -1)
-            return refusal or (ticket := Ticket(judged.call, judged, session, began))
+            if refusal:
+                return refusal
+            run = self._contracts.run(judged, taken) if judged.contract else None
+            return (ticket := Ticket(judged.call, judged, session, began, run))
         finally:
             if ticket is None:
                 self._sessions.leave(session)
 
     async def settle(self, ticket: Ticket, result: Result) -> Result:
-        """Mask the result, check it and commit it. No answer leaves before its outcome is durable."""
-        call, redactor = ticket.call, self._current.redactor
+        """Check the result, mask it and commit it. No answer leaves before its outcome is durable."""
+        call, run, redactor = ticket.call, ticket.run, self._current.redactor
+        result = _checked(ticket.judged, result)
         if result.refusal:
-            result = _advised(call, replace(result.refusal, why=redactor.text(result.refusal.why)))
-        logged = redactor.for_log(result.content)  # What really came back, whatever the agent is told.
-        if logged is not result.content:
-            result = replace(result, content=redactor.for_agent(result.content))
-        result, mismatch = _checked(ticket.judged, result)
+            result = _refused(call, result.refusal.masked(redactor.text), result)
+        record = result.record or Record(result.content)  # What really came back, whatever the agent is told.
+        logged = self._journal.masked(record, ticket.judged.veil)
+        if logged is not record or record.content is not result.content:
+            content = redactor.for_agent(result.content)
+            result = result if content is result.content else replace(result, content=content)
         if self._tracer and self._tracer.payloads:
-            self._tracer.current().annotate({"gen_ai.tool.call.result": logged.decode(errors="replace")})
+            self._tracer.current().annotate({"gen_ai.tool.call.result": logged.content.decode(errors="replace")})
 
-        def ending(logged: bytes | None = None) -> Ending:
+        def ending(logged: Record | None = None) -> Ending:
             # A client that timed out will retry, and cannot know that the call may have acted.
             unsure = result is CANCELLED or (result.refusal and result.status != "refused")
-            claims = self._repeats.doubt(call.key) if call.key and unsure else ()
-            return self._journal.outcome(call.id, result, perf_counter() - ticket.began, logged, mismatch), claims
+            claims = self._current.repeats.doubt(call.key) if call.key and unsure else ()
+            keys = run.claims(result, recorded=logged is not None) if run else ()
+            return self._journal.outcome(call.id, result, perf_counter() - ticket.began, logged), (*claims, *keys)
 
         def withheld(cause: str) -> Ending:
             nonlocal result
             if not result.refusal:
                 why = f"The call was sent, but its result is withheld, because {cause}."
-                result = _advised(call, Refusal("OUTCOME_UNKNOWN", why, "sayso"))
+                result = _refused(call, Refusal("OUTCOME_UNKNOWN", why, "sayso"), result)
             return ending()
 
         await self._journal.close(*ending(logged), withheld)
         self._sessions.leave(ticket.session)
         return result
+
+    @cached_property
+    def _contracts(self) -> "Services":
+        from sayso.contracts.evidence import Inspector
+        from sayso.contracts.running import Services
+
+        inspector = Inspector(self.run, self._handlers.output_of)
+        current = self._current
+        return Services(
+            self._handlers, current.once, inspector, self._journal.late, lambda: current.config.settings.bounds
+        )
 
     def _annotate(self, judged: Judgement, session: Session) -> None:
         assert self._tracer
@@ -111,26 +135,28 @@ class Pipeline:
                 "sayso.policy.hash": judged.policy_hash,
                 "gen_ai.agent.name": call.agent,
                 "gen_ai.conversation.id": session.id,
+                **({"sayso.tool.version": call.version} if call.version else {}),
             }
         )
         if self._tracer.payloads:
-            arguments = self._current.redactor.for_log(call.input).decode(errors="replace")
+            arguments = self._current.redactor.for_log(judged.logged).decode(errors="replace")
             span.annotate({"gen_ai.tool.call.arguments": arguments})
 
 
-def _checked(judged: Judgement, result: Result) -> tuple[Result, str | None]:
-    """The result with its fault, and how it does not fit the tool's output schema."""
+def _checked(judged: Judgement, result: Result) -> Result:
+    """The result of a server's tool with its fault, and with how it does not fit the tool's output schema."""
     if result.status == "error" and judged.facts and judged.facts.mismatch:
-        return replace(result, fault="model"), None
+        return replace(result, fault="model")
     if not (judged.output and result.structured and (mismatch := judged.output.mismatch(result.structured))):
-        return result, None
+        return result
+    record = Record(result.content, msgspec.json.encode({"mismatch": mismatch}))
     if judged.facts and judged.facts.tool.strict:
         why = "The tool's result does not fit its own output schema, and is withheld."
-        return _advised(judged.call, Refusal("CONTRACT_VIOLATION", why, "contract")), mismatch
-    return replace(result, fault="contract"), mismatch
+        return replace(Refusal("CONTRACT_VIOLATION", why, "contract").result(), record=record)
+    return replace(result, fault="contract", record=record)
 
 
-def _advised(call: Call, refusal: Refusal) -> Result:
+def _refused(call: Call, refusal: Refusal, instead_of: Result) -> Result:
     if refusal.code in ("CONTRACT_VIOLATION", "OUTCOME_UNKNOWN") and call.key is None:  # Only a read has no key.
         refusal = replace(refusal, advice="The tool only reads, so you may try again.")
-    return refusal.result()
+    return replace(refusal.result(), receipt=instead_of.receipt, record=instead_of.record)

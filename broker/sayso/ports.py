@@ -1,6 +1,6 @@
 """What doors and targets exchange with the pipeline."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Literal, Protocol
 
@@ -8,8 +8,9 @@ import msgspec
 from msgspec import Struct
 
 from sayso_policies.values import Call
+from sayso_policies.veil import Veil
 
-Status = Literal["ok", "error", "refused", "cancelled", "unknown"]
+Status = Literal["ok", "error", "refused", "cancelled", "unknown", "fallback"]
 Fault = Literal["model", "contract", "upstream", "sayso"]
 Code = Literal[
     "UNKNOWN_TOOL",
@@ -36,6 +37,18 @@ _ADVICE: Mapping[Code, str] = {
 }
 
 
+class Misfit(Struct, frozen=True):
+    """What is wrong with one field. For the whole object, `field` is empty."""
+
+    field: str
+    problem: str
+
+
+def listed(misfits: Sequence[Misfit]) -> str:
+    ends = ("" if misfit.problem.endswith(("?", ".")) else "." for misfit in misfits)
+    return " ".join(f"[{one.field or 'the object'}] {one.problem}{end}" for one, end in zip(misfits, ends, strict=True))
+
+
 class Refusal(Struct, frozen=True):
     """Sayso's own answer, in place of a tool's."""
 
@@ -43,6 +56,15 @@ class Refusal(Struct, frozen=True):
     why: str
     fault: Fault | None = None
     advice: str | None = None
+    misfits: tuple[Misfit, ...] = ()
+
+    @classmethod
+    def of_input(cls, lead: str, misfits: Sequence[Misfit], fault: Fault = "model") -> "Refusal":
+        return cls("INVALID_INPUT", f"{lead}. {listed(misfits)}", fault, None, tuple(misfits))
+
+    def masked(self, mask: Callable[[str], str]) -> "Refusal":
+        misfits = tuple(Misfit(mask(one.field), mask(one.problem)) for one in self.misfits)
+        return Refusal(self.code, mask(self.why), self.fault, self.advice, misfits)
 
     @property
     def text(self) -> str:
@@ -57,6 +79,24 @@ class Refusal(Struct, frozen=True):
         )
 
 
+class Receipt(Struct, frozen=True):
+    """What a contract's result says of itself. `operation` is the id of the call that ran, which a `repeat` did not."""
+
+    operation: str
+    version: str
+    code: str | None = None  # Of a declared error.
+    evidence: bytes | None = None
+    repeat: bool = False
+    deprecation: str | None = None
+
+
+class Record(Struct, frozen=True):
+    """What the log keeps of a result, where that is not simply its content. Both are JSON text."""
+
+    content: bytes
+    notes: bytes | None = None
+
+
 class Result(Struct, frozen=True):
     """What came back. `content` is its JSON text, which is logged, and goes out untouched unless it had to be masked.
 
@@ -69,16 +109,36 @@ class Result(Struct, frozen=True):
     wire: object = None
     refusal: Refusal | None = None
     structured: bytes | None = None  # Of a finished call: the part that an output schema describes, or `null`.
+    receipt: Receipt | None = None
+    record: Record | None = None
+
+
+CANCELLED_UNSENT = Result("cancelled", b'{"sent":false}')
+CANCELLED = Result("cancelled", b'{"sent":true}')
 
 
 class Caller:
     """The party that waits for a call. A door's subclass adds the ways in which a target can reach it."""
+
+    idempotency_key: str | None = None
+    viewers: Sequence[str | None] = ()  # The sessions in which it may have been shown the tools, its own first.
+    checking = False  # It is a contract, looking for the effect of a call.
+    veil: Veil | None = None
 
     def __init__(self, headers: Mapping[str, str] | None = None) -> None:
         self.headers = headers or {}
         self.extras: bytes | None = None  # JSON of whatever else the target will be sent, for the log.
         self.gone = False
         self.on_gone: Callable[[], object] | None = None
+
+    def detached(self) -> "Caller":
+        """The same party, for a call that Sayso makes on its behalf and that goes on if it leaves."""
+        return Caller(self.headers)
+
+    def for_check(self) -> "Caller":
+        other = self.detached()
+        other.checking, other.veil = True, self.veil
+        return other
 
     def leave(self) -> None:
         """The caller has cancelled, or can no longer be answered."""

@@ -47,7 +47,7 @@ class Trial:
     def doubt(self) -> str | None:
         """Why a pass may not show what its author meant it to."""
         reasons = self.decision.deciding if self.decision and not self.failure else []
-        if reasons and all(reason.failed or reason.source == "identity" for reason in reasons):
+        if reasons and all(reason.failed or reason.source in ("identity", "contract") for reason in reasons):
             return f'it passes only through {reasons[0].source} "{reasons[0].name}": {reasons[0].text}'
         return None
 
@@ -65,9 +65,11 @@ class Rehearsal:
     def outlook(self, agent: str | None, tool: Tool) -> str:
         """The verdicts that calls to a tool can get, from the laxest to the strictest: "allow" or "allow or deny"."""
         policy = self.config.policy
-        verdicts = policy.verdicts(policy.agents[self._agent(agent)], tool)
+        if narrower := self.config.contracts.behind.get(tool.name):
+            return f"only as {narrower.spec.name}"
+        verdicts = policy.verdicts(policy.agents[self.agent(agent)], tool)
         floor = max((STRICTNESS[hold.verdict] for hold in tool.holds if not hold.watch), default=0)
-        return "watched: " * policy.agents[self._agent(agent)].watch + " or ".join(
+        return "watched: " * policy.agents[self.agent(agent)].watch + " or ".join(
             v for v, level in STRICTNESS.items() if level in {max(STRICTNESS[w], floor) for w in verdicts}
         )
 
@@ -114,7 +116,7 @@ class Rehearsal:
             return f'expected the rule "{example.rule}" to match ({because})'
         return None
 
-    def _agent(self, agent: str | None) -> str:
+    def agent(self, agent: str | None) -> str:
         agents = self.config.policy.agents
         agent = agent or self.config.settings.anonymous or next(iter(agents))
         if agent not in agents:
@@ -122,15 +124,19 @@ class Rehearsal:
         return agent
 
     def _call(self, tool: str, input: bytes, agent: str | None, subject: dict[str, Any]) -> Call:
-        return Call(id="", agent=self._agent(agent), door="mcp", tool=tool, input=input, subject=subject)
+        name, at, asked = tool.partition("@")
+        tool, version = (name, asked) if at and name in self.config.contracts else (tool, None)
+        return Call(
+            id="", agent=self.agent(agent), door="mcp", tool=tool, version=version, input=input, subject=subject
+        )
 
     def _decide(
         self, policy: Policy, call: Call, history: History, headers: Mapping[str, str], now: datetime | None
     ) -> Rehearsed:
-        admitted = admit(policy, self._resolve(call.tool), self.catalog.pins, call)
+        admitted = admit(policy, self.catalog, self._resolve(call.tool), call)
         if isinstance(admitted, Unfit):
             return Rehearsed(call.agent, admitted.tool, admitted.decision)
-        call, facts = admitted
+        call, facts = admitted.call, admitted.facts
         while isinstance(decision := decide(policy, call, facts), Need):
             facts = replace(facts, gathered={**facts.gathered, **gather(decision.names, history, headers, now)})
         return Rehearsed(call.agent, facts.tool, decision)

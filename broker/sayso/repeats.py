@@ -21,7 +21,7 @@ class Repeats:
 
     def key(self, call: Call) -> str:
         """The same for a call however it is spaced and ordered. It is keyed, since the arguments are unmasked."""
-        identity = (call.agent, call.subject, call.tool, call.version, call.args)
+        identity = (call.agent, call.subject, call.tool, call.version and call.version.partition(".")[0], call.args)
         try:
             text = msgspec.json.encode(identity, enc_hook=str, order="deterministic")
         except UnicodeEncodeError:

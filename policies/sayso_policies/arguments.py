@@ -46,7 +46,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _fraction(literal: str) -> float | LongNumber:
+def fraction(literal: str) -> float | LongNumber:
     value = float(literal)
     if len(literal) <= _DIGITS_OF_A_DOUBLE and (1e-300 < abs(value) < 1e300 or "e" not in literal.lower()):
         return value
@@ -64,7 +64,7 @@ def _constant(name: str) -> None:
     raise BadArguments(f"{name} is not JSON")
 
 
-_decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=_fraction, parse_constant=_constant)
+_decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=fraction, parse_constant=_constant)
 
 
 def decode(text: str) -> Any:

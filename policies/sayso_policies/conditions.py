@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from cel_expr_python import cel
-from cel_expr_python.ext import ext_optional, ext_strings
+from cel_expr_python.ext import ext_math, ext_optional, ext_strings
 from google.protobuf.message import DecodeError
 from msgspec import Struct
 
@@ -17,6 +17,7 @@ _TEXT, _INT, _OBJECT = cel.Type.STRING, cel.Type.INT, cel.Type.Map(cel.Type.STRI
 # Known from the call, its tool and its agent.
 GIVEN = {
     "tool": _TEXT,
+    "version": _TEXT,
     "args": _OBJECT,
     "effect": _TEXT,
     "kind": _TEXT,
@@ -59,11 +60,11 @@ class Failure(Struct, frozen=True):
 
 
 class Condition:
-    def __init__(self, source: str, program: cel.Expression) -> None:
+    def __init__(self, source: str, program: cel.Expression, variables: Collection[str]) -> None:
         self.source = source
         self.tree: Node = tree_of(program.serialize())
         self.reads: frozenset[Path] = frozenset(
-            node.path for node in walk(self.tree) if isinstance(node, Ref | Has) and node.path[0] in _VARIABLES
+            node.path for node in walk(self.tree) if isinstance(node, Ref | Has) and node.path[0] in variables
         )
         self.arguments = sorted((path for path in self.reads if path[0] == "args"), key=spell)
         names = [path[1] if len(path) > 1 else None for path in self.arguments]
@@ -83,28 +84,41 @@ class Condition:
             return Failure(_STATUS.sub("", answer)[:200])
         return Failure("its value is neither true nor false")
 
+    def value(self, variables: Mapping[str, Any]) -> Any:
+        """The value of a formula, or a `Failure`."""
+        try:
+            value = self._program.eval(data=variables)
+            plain = value.plain_value()
+        except Exception as error:  # noqa: BLE001  The boundary with CEL's runtime.
+            return Failure(_STATUS.sub("", str(error)))
+        return Failure(_STATUS.sub("", plain)[:200]) if value.type() == cel.Type.ERROR else plain
+
 
 class Compiler:
     """One for each policy, so that loading a new policy shares nothing with the one in use."""
 
-    def __init__(self) -> None:
-        self._env = cel.NewEnv(variables=_VARIABLES, extensions=[ext_strings.ExtStrings(), ext_optional.ExtOptional()])
+    def __init__(self, objects: Collection[str] = ()) -> None:
+        """`objects` name the variables, if they are not a policy's."""
+        self._variables = dict.fromkeys(objects, _OBJECT) or _VARIABLES
+        extensions = [ext_strings.ExtStrings(), ext_optional.ExtOptional(), *[ext_math.ExtMath()] * bool(objects)]
+        self._env = cel.NewEnv(variables=self._variables, extensions=extensions)
 
-    def compile(self, source: str) -> Condition:
+    def compile(self, source: str, *, formula: bool = False) -> Condition:
+        """A `formula` may have any type."""
         try:
             program = self._env.compile(source)
         except RuntimeError as error:
-            raise BadCondition(_explain(str(error), source)) from None
-        if program.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
+            raise BadCondition(_explain(str(error), source, self._variables)) from None
+        if not formula and program.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
             raise BadCondition(f"it must be true or false, but is of type {program.return_type().name().lower()}")
         try:
-            condition = Condition(source, program)
+            condition = Condition(source, program, self._variables)
         except DecodeError:
             raise BadCondition("it is nested too deeply") from None
         for node in walk(condition.tree):
             match node:
                 case Op(name, (_, Const(str(zone)))) if name.startswith("get"):
-                    probe = self._env.compile("timestamp(0).getHours(tool)").eval(data={"tool": zone})
+                    probe = self._env.compile("timestamp(0).getHours(args.zone)").eval(data={"args": {"zone": zone}})
                     if probe.type() == cel.Type.ERROR:
                         raise BadCondition(f'"{zone}" is not a time zone')
         return condition
@@ -124,7 +138,7 @@ def suggest_or_list(word: str, known: Collection[str]) -> str:
     return suggest(word, known) or (f"; there are: {', '.join(sorted(known)[:20])}" if known else "")
 
 
-def _explain(error: str, source: str) -> str:
+def _explain(error: str, source: str, variables: Collection[str]) -> str:
     found = _COMPILE_ERROR.search(error)
     message = found[1] if found else _STATUS.sub("", error.splitlines()[0])
     if name := _UNDECLARED.fullmatch(message):
@@ -133,8 +147,8 @@ def _explain(error: str, source: str) -> str:
                 name[1], name[1]
             )
             return f'there is no function "{name[1]}"{suggest_or_list(meant, _FUNCTIONS)}'
-        hint = suggest(name[1].partition(".")[0], ("args", "subject"))
-        return f'"{name[1]}" is not a variable{hint or suggest_or_list(name[1], _VARIABLES)}'
+        hint = suggest(name[1].partition(".")[0], {"args", "subject"}.intersection(variables))
+        return f'"{name[1]}" is not a variable{hint or suggest_or_list(name[1], variables)}'
     if overload := _OVERLOAD.fullmatch(message):
         hint = "; write whole numbers as 100.0 beside fractions" * (overload[2] in ("(double, int)", "(int, double)"))
         return f'"{overload[1]}" does not apply to {overload[2]}{hint}'

@@ -13,6 +13,7 @@ from sayso_policies.values import Agent, Autonomy, Call, Decision, Effect, Facts
 
 _GIVEN: Mapping[str, Callable[[Call, Tool, Agent], Any]] = {
     "tool": lambda call, tool, agent: tool.name,
+    "version": lambda call, tool, agent: tool.version or "",
     "effect": lambda call, tool, agent: tool.effect,
     "kind": lambda call, tool, agent: tool.kind,
     "agent.name": lambda call, tool, agent: agent.name,

@@ -10,7 +10,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from sayso_policies.conditions import suggest, suggest_or_list
-from sayso_policies.reading import Note, Reading
+from sayso_policies.reading import Note, Reading, title
 from sayso_policies.rules import AUTONOMY, Policy, Rule, is_glob, matches
 from sayso_policies.shapes import Shape
 from sayso_policies.syntax import Const, Op, Ref
@@ -34,6 +34,7 @@ class Linter:
     """`unseen` names the servers with no pinned definitions: a pattern that may name their tools gets the doubt.
 
     `aliases` maps the names that clients see to the names that rules use; `labels` are all that tools can give.
+    `versions` has each version of the tools that are contracts.
     """
 
     def __init__(
@@ -43,9 +44,11 @@ class Linter:
         unseen: Collection[str],
         aliases: Mapping[str, str],
         labels: Collection[str],
+        versions: Mapping[str, Sequence[Tool]],
     ) -> None:
         self._policy, self._tools, self._unseen, self._aliases = policy, tools, unseen, aliases
-        self._args: dict[str, Shape] = {}
+        self._versions = versions
+        self._args: dict[tuple[str, str | None], Shape] = {}
         agents = policy.agents.values()
         names = {"type": "string"} if unseen or not tools else {"enum": list(tools)}
         schemas: dict[str, Mapping[str, object]] = {
@@ -75,7 +78,9 @@ class Linter:
                     yield Flaw("error" if meant else "warning", rule.name, "tools", miss, meant)
 
             named = {tool.name: tool for pattern in rule.tools for tool in self._matching(pattern)}
-            tools = [tool for tool in named.values() if rule.covers(tool)]
+            tools = [
+                one for name, tool in named.items() for one in self._versions.get(name, [tool]) if rule.covers(one)
+            ]
             certain = not any(may_name(pattern, server) for pattern in rule.tools for server in self._unseen)
             if named and not tools and certain:
                 key = "kinds" if rule.kinds else "effects"
@@ -114,9 +119,9 @@ class Linter:
         found: dict[object, list[tuple[Tool, Note]]] = defaultdict(list)
         # A tool of which nothing is known stands in for those not seen yet.
         for tool in [*tools, *([] if tools and certain else [Tool("", "unknown")])]:
-            if tool.name not in self._args:
-                self._args[tool.name] = Shape.of(tool.schema)
-            for note in Reading(tool, self._args[tool.name], self._world).of(rule.when.tree):
+            if (key := (tool.name, tool.version)) not in self._args:
+                self._args[key] = Shape.of(tool.schema)
+            for note in Reading(tool, self._args[key], self._world).of(rule.when.tree):
                 found[note.kind == "unguarded", note.about].append((tool, note))
         for notes in found.values():
             failed = [(tool, note) for tool, note in notes if note.text]
@@ -130,6 +135,10 @@ class Linter:
                 # The tool with a near miss is the likeliest to have been meant.
                 text = max((str(note.text) for _, note in errors), key=lambda text: text.endswith("?"))
                 yield Flaw("error", rule.name, "when", text, tuple(tool.name for tool, _ in errors))
+            elif odd := [(tool, note) for tool, note in failed if tool.version and tool.name in rule.tools]:
+                # It fits another version, so its author may well believe that it holds for this one.
+                text = f"{str(odd[0][1].text).partition(';')[0]}, so the rule may miss calls to {title(odd[0][0])}"
+                yield Flaw("warning", rule.name, "when", f"{text}; tell them apart with version.startsWith()")
             elif absent:
                 text = str(absent[0][1].text).partition(";")[0]
                 yield Flaw("warning", rule.name, "when", f"{text}, so {_on_failure(rule)} to it; guard it with has()")

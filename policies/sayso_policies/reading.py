@@ -40,6 +40,10 @@ class Note(Struct, frozen=True):
     text: str | None = None
 
 
+def title(tool: Tool) -> str:
+    return f'"{tool.name}" {tool.version}' if tool.version else f'"{tool.name}"'
+
+
 class Reading:
     """`world` gives the shape of each variable other than `args`."""
 
@@ -47,6 +51,7 @@ class Reading:
         self._tool = tool
         self._shapes = {**world, "args": args}
         self._constants = {("tool",): tool.name, ("effect",): tool.effect, ("kind",): tool.kind}
+        self._constants["version",] = tool.version or ""
 
     def of(self, condition: Node) -> Iterator[Note]:
         yield from self._truths((condition,))
@@ -94,7 +99,7 @@ class Reading:
                 guarded = tested or path in safe
                 if shape.lacks(step):
                     owner = _KEYS_OF.get(root) if depth == 2 else None
-                    owner = owner or f'"{self._tool.name}" has no argument'
+                    owner = owner or f"{title(self._tool)} has no argument"
                     text = f'{owner} "{spell(path).removeprefix(root + ".")}"{suggest_or_list(step, shape.names)}'
                     yield Note("never" if guarded else "absent", path, text)
                     return

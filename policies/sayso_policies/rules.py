@@ -90,7 +90,7 @@ class Policy:
             else:
                 for name in set(rule.tools):
                     self._by_name[name].append(rule)
-        self._plans: dict[tuple[str, str, Effect, Kind], Plan] = {}
+        self._plans: dict[tuple[str, str, str | None, Effect, Kind], Plan] = {}
         self._screens: dict[tuple[Condition, ...], Condition | None] = {}
 
     def with_agents(self, agents: Iterable[Agent]) -> "Policy":
@@ -101,7 +101,7 @@ class Policy:
         return [rule for rule in named if rule.covers(tool) and matches(agent.name, rule.agents)]
 
     def plan(self, agent: Agent, tool: Tool) -> Plan:
-        key = (agent.name, tool.name, tool.effect, tool.kind)
+        key = (agent.name, tool.name, tool.version, tool.effect, tool.kind)
         plan = self._plans.get(key)
         if plan is None or plan.schema is not tool.schema:
             if len(self._plans) >= _MAX_PLANS:

@@ -7,11 +7,16 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
+from urllib.parse import unquote
 
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 _EVERY_TYPE = frozenset([*_TYPES.values(), "null"])
 _MAX_DEPTH, _MAX_CHOICES = 12, 200
 NORMALIZED_URI = "sayso-normalized-uri"
+SENSITIVE = "x-sensitive"
+_TOO_INTRICATE = {SENSITIVE: True}  # It admits anything, and might hold anything.
+# What a shape does not follow a value into.
+_UNFOLLOWED = ("patternProperties", "prefixItems", "contains", "then", "else", "dependentSchemas", "unevaluatedItems")
 
 Schema = Mapping[str, Any]
 
@@ -64,6 +69,43 @@ class Shape:
     def names(self) -> frozenset[str]:
         return frozenset(name for choice in self._choices for name in _properties(choice))
 
+    @cached_property
+    def closed(self) -> bool:
+        """Whether the schema lists an object's keys, and says nothing of others."""
+        return all(
+            "properties" in choice
+            and all(choice.get(key, False) is False for key in ("additionalProperties", "unevaluatedProperties"))
+            and "patternProperties" not in choice
+            for choice in self._of_type("object")
+        )
+
+    @cached_property
+    def sensitive(self) -> bool:
+        unfollowed = repr([choice.get(key) for choice in self._choices for key in _UNFOLLOWED])
+        return True in self.said(SENSITIVE) or SENSITIVE in unfollowed or "$ref" in unfollowed
+
+    @cached_property
+    def defaults(self) -> Mapping[str, Any]:
+        """The defaults of an object's keys, unless it may be one of several objects."""
+        found = {name: self.child(name).said("default") for name in sorted(self.names)}
+        single = len(self._of_type("object")) == 1
+        return {name: values[0] for name, values in found.items() if single and values and values[0] is not None}
+
+    @cached_property
+    def items(self) -> "Shape":
+        return Shape(self._item_schemas(), self._root)
+
+    @property
+    def choices(self) -> Sequence[Schema]:
+        return self._choices
+
+    def said(self, keyword: str) -> list[Any]:
+        return [choice[keyword] for choice in self._choices if keyword in choice]
+
+    def field(self, name: str) -> "Shape":
+        """`child` for a key that comes with a value, of which there is no end."""
+        return self.child(name if name in self.names else "\0")
+
     def lacks(self, name: str) -> bool:
         """Whether the schema lists its keys, and this is not among them."""
         return name not in self.names and all(map(_lists_its_keys, self._of_type("object")))
@@ -76,23 +118,28 @@ class Shape:
         if step not in self._children:
             if step is None:
                 keys = [{"type": "string"}] if "object" in self.types else []
-                schemas = keys + [None if "prefixItems" in c else c.get("items") for c in self._of_type("array")]
+                schemas = keys + self._item_schemas()
             else:
                 holders = [c for c in self._of_type("object") if step in _properties(c) or not _lists_its_keys(c)]
                 schemas = [_properties(c).get(step, _other_values(c)) for c in holders]
             self._children[step] = Shape(schemas, self._root)
         return self._children[step]
 
+    def _item_schemas(self) -> list[Any]:
+        return [None if "prefixItems" in choice else choice.get("items") for choice in self._of_type("array")]
+
     def _of_type(self, name: str) -> list[Schema]:
         return [choice for choice in self._choices if name in _types(choice)]
 
     def _flatten(self, schema: Any, depth: int) -> list[Schema]:
         self._budget -= 1
-        if not isinstance(schema, Mapping) or depth > _MAX_DEPTH or self._budget < 0:
+        if not isinstance(schema, Mapping):
             return [{}]
+        if depth > _MAX_DEPTH or self._budget < 0:
+            return [_TOO_INTRICATE]
         parts = [self._flatten(part, depth + 1) for part in _list(schema.get("allOf"))]
         if "$ref" in schema:
-            parts.append(self._flatten(self._follow(schema["$ref"]), depth + 1))
+            parts.append(self._flatten(follow(self._root, schema["$ref"]), depth + 1))
         for keyword in ("anyOf", "oneOf"):
             if options := _list(schema.get(keyword)):
                 parts.append([choice for option in options for choice in self._flatten(option, depth + 1)])
@@ -104,23 +151,27 @@ class Shape:
         choices: list[Schema] = [schema]
         for part in parts:
             if len(choices) * len(part) > _MAX_CHOICES:
-                return [{}]
+                return [_TOO_INTRICATE]
             choices = [_merge(choice, other) for choice in choices for other in part]
         return choices
 
-    def _follow(self, reference: Any) -> Any:
-        if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-            return None
-        node = self._root
-        for step in reference.split("/")[1:]:
-            node = _mapping(node).get(step.replace("~1", "/").replace("~0", "~"))
-        return node
+
+def follow(root: Any, reference: Any) -> Any:
+    """What a `$ref` within the same document points to, if anything."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    node = root
+    for step in (unquote(step).replace("~1", "/").replace("~0", "~") for step in reference.split("/")[1:]):
+        node = dict(enumerate(node)).get(int(step)) if _list(node) and step.isdecimal() else _mapping(node).get(step)
+    return node
 
 
 def _merge(one: Schema, other: Schema) -> Schema:
     merged = {**other, **one, "required": _required(one) + _required(other)}
     if "properties" in merged:
-        merged["properties"] = {**_properties(other), **_properties(one)}
+        ours, theirs = _properties(one), _properties(other)
+        both = {name: {"allOf": [ours[name], theirs[name]]} for name in ours.keys() & theirs.keys()}
+        merged["properties"] = {**theirs, **ours, **both}
     return merged
 
 

@@ -1,6 +1,6 @@
 """The values that cross the spine."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -10,9 +10,11 @@ Effect = Literal["read", "write", "destructive", "unknown"]
 Kind = Literal["shell", "sql", "file", "http", "code", "model", "other"]
 Autonomy = Literal["listed", "read-only", "supervised", "bounded"]
 Door = Literal["mcp", "http", "hook", "model", "egress"]
-Source = Literal["identity", "input", "schema", "autonomy", "rule", "pin", "repeat", "policy"]
+Source = Literal["identity", "input", "schema", "contract", "autonomy", "rule", "pin", "repeat", "policy"]
 
 STRICTNESS: Mapping[Verdict, int] = {"allow": 0, "ask": 1, "deny": 2}
+
+EFFECTS: Sequence[Effect] = ("read", "write", "unknown", "destructive")  # The gravest last.
 
 
 class Agent(Struct, frozen=True):
@@ -41,7 +43,7 @@ class Tool(Struct, frozen=True):
 
     name: str
     effect: Effect
-    effect_source: Literal["config", "annotations", "name"] = "name"
+    effect_source: Literal["config", "contract", "annotations", "name"] = "name"
     kind: Kind = "other"
     labels: tuple[str, ...] = ()
     server: str | None = None
@@ -57,6 +59,7 @@ class Call(Struct, frozen=True, kw_only=True):
 
     A door gives `tool` as the client spelt it and `input`, the JSON text of the arguments. The pipeline resolves the
     name and derives `args` and `key` from `input`, which is also what a target sends: what was checked is what runs.
+    A door that serves only contracts gives the range of versions asked for, which the pipeline resolves too.
     """
 
     id: str

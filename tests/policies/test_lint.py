@@ -42,7 +42,7 @@ def flaws(when, then="deny", tools=("shop.refund",), others=(), agents=(AGENT,),
     compiler = Compiler()
     rule = Rule(name="r", then=then, tools=tools, when=when and compiler.compile(when), **more)
     policy, catalog = Policy(agents, [rule, *others], compiler), {tool.name: tool for tool in TOOLS}
-    linter = Linter(policy, catalog, unseen, {"shop_refund": "shop.refund"}, ["untrusted"])
+    linter = Linter(policy, catalog, unseen, {"shop_refund": "shop.refund"}, ["untrusted"], {})
     return [f"{flaw.severity}: {flaw.text}" for flaw in linter.flaws()]
 
 

@@ -22,6 +22,10 @@ class _Acceptance(msgspec.Struct, forbid_unknown_fields=True):
     tools: dict[str, str]  # The hash of the definition that the operator saw, by tool.
 
 
+class _Release(msgspec.Struct, forbid_unknown_fields=True):
+    operation: str
+
+
 class Admin:
     def __init__(self, broker: Broker, servers: Servers, stop: Callable[[], None]) -> None:
         self._broker, self._servers, self._stop_broker = broker, servers, stop
@@ -30,6 +34,7 @@ class Admin:
             ("GET", "status"): self._status,
             ("POST", "reload"): self._reload,
             ("POST", "tools/accept"): self._accept,
+            ("POST", "contracts/release"): self._release,
             ("POST", "servers/retry"): self._retry,
             ("POST", "stop"): self._stop,
         }
@@ -41,6 +46,10 @@ class Admin:
             raise Rejected(404, f"there is no such action; there are: {known}")
         try:
             return json_response(await action(request))
+        except msgspec.DecodeError as error:
+            raise Rejected(400, str(error)) from None
+        except LookupError as error:
+            raise Rejected(409, str(error)) from None
         except StoreUnavailable as error:
             raise Rejected(503, f"nothing was changed: {error}") from None
 
@@ -69,6 +78,7 @@ class Admin:
             "config": str(broker.config.path),
             "policy_hash": broker.config.policy.hash,
             "rules": len(broker.config.policy.rules),
+            "contracts": [str(contract) for contract in broker.config.contracts if contract.served],
             "reload_failed": [str(problem) for problem in broker.reload_problems],
             "policy_errors": [str(problem) for problem in broker.catalog.errors],
             "watched": broker.watched,
@@ -97,11 +107,11 @@ class Admin:
         return {}
 
     async def _accept(self, request: Request) -> dict[str, Any]:
-        try:
-            seen = msgspec.json.decode(await request.read_json(1 << 20), type=_Acceptance).tools
-            await self._broker.accept(seen, _OPERATOR)
-        except msgspec.DecodeError as error:
-            raise Rejected(400, str(error)) from None
-        except LookupError as error:
-            raise Rejected(409, str(error)) from None
+        seen = msgspec.json.decode(await request.read_json(1 << 20), type=_Acceptance).tools
+        await self._broker.accept(seen, _OPERATOR)
         return {"accepted": list(seen)}
+
+    async def _release(self, request: Request) -> dict[str, Any]:
+        operation = msgspec.json.decode(await request.read_json(1 << 20), type=_Release).operation
+        await self._broker.release(operation, _OPERATOR)
+        return {"released": operation}

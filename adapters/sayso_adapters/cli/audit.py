@@ -15,7 +15,19 @@ if TYPE_CHECKING:
     from sayso_audit.reader import Reader, Row
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_JSON_COLUMNS = ("subject", "reasons", "input", "output", "facts", "extras")
+_JSON_COLUMNS = (
+    "subject",
+    "reasons",
+    "input",
+    "output",
+    "facts",
+    "extras",
+    "given",
+    "returned",
+    "told",
+    "evidence",
+    "late_output",
+)
 _HEADERS = ("ID", "TIME (UTC)", "AGENT", "TOOL", "DECISION", "STATUS", "INPUT")
 
 

@@ -71,6 +71,8 @@ def status(given: str | None, as_json: bool) -> None:
         return
     click.echo(f"Sayso {state['version']}, process {state['pid']}, {counted(state['sessions'], 'session')}")
     click.echo(f"policy {state['policy_hash'][:12]}, {counted(state['rules'], 'rule')}")
+    if served := state.get("contracts"):
+        click.echo(f"serving {counted(len(served), 'contract version')}")
     for title, lines in (
         ("calls are refused", list(filter(None, [state["log_problem"]]))),
         ("the last reload failed, and the config before it is in force", state["reload_failed"]),
@@ -112,7 +114,7 @@ def show_key(agent: str | None, operator: bool, given: str | None) -> None:
     from sayso.state import StateDir
     from sayso_policies.conditions import suggest_or_list
 
-    config = load(config_path(given))
+    config = load(config_path(given), handlers=False)
     known = Keys(config, StateDir(config.state_dir))
     if operator:
         click.echo(known.operator)

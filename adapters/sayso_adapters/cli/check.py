@@ -53,9 +53,15 @@ def check(
     if as_json:
         return print_json([as_record(checked.decision)])
     name = checked.tool.name if checked.tool else tool
-    click.echo(f'{coloured(checked.decision.verdict)}: {plain(name)}, for the agent "{checked.agent}"')
+    version = f" {checked.tool.version}" if checked.tool and checked.tool.version else ""
+    click.echo(f'{coloured(checked.decision.verdict)}: {plain(name)}{version}, for the agent "{checked.agent}"')
     if found := checked.tool:
-        source = {"config": "[tools]", "annotations": "its annotations", "name": "its name"}[found.effect_source]
+        source = {
+            "config": "[tools]",
+            "contract": "its contract",
+            "annotations": "its annotations",
+            "name": "its name",
+        }[found.effect_source]
         click.echo(f"  effect: {found.effect}, from {source}")
     for reason in checked.decision.reasons:
         verdict = f"would {reason.verdict}" if reason.watch else reason.verdict

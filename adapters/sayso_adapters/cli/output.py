@@ -5,9 +5,12 @@ import logging
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from sayso.config.source import Problem
 
 _COLOURS = {"allow": "green", "ok": "green", "up": "green", "ask": "yellow", "deny": "red", "down": "red"}
 
@@ -54,6 +57,14 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, fit: bool
 def print_difference(lines: Iterable[str]) -> None:
     for line in lines:
         click.secho(plain(line), fg={"+": "green", "-": "red"}.get(line[0]))
+
+
+def print_problems(problems: Iterable["Problem"], as_json: bool) -> None:
+    if as_json:
+        print_json({"file": p.file, "line": p.line, "severity": p.severity, "message": p.text} for p in problems)
+    else:
+        for problem in problems:
+            click.echo(plain(problem))
 
 
 def counted(number: int, noun: str) -> str:

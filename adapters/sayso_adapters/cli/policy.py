@@ -1,15 +1,9 @@
 """`sayso policy check` and `sayso policy test`."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
 import click
 
 from sayso_adapters.cli.context import FAILED, Stop, config_option, json_option, project_config
-from sayso_adapters.cli.output import counted, note, plain, print_json
-
-if TYPE_CHECKING:
-    from sayso.config.source import Problem
+from sayso_adapters.cli.output import counted, note, plain, print_json, print_problems
 
 
 @click.group()
@@ -30,16 +24,17 @@ def check(given: str | None, as_json: bool) -> None:
         config = project_config(given)
     except ConfigError as error:
         if as_json:
-            _print_problems(error.problems, as_json)
+            print_problems(error.problems, as_json)
         raise
     catalog = Catalog(config, pins_to_check(config))
     problems = sorted([*config.warnings, *catalog.problems], key=lambda problem: (problem.file, problem.line or 0))
-    _print_problems(problems, as_json)
+    print_problems(problems, as_json)
     for server in catalog.unseen:
         note(f'server "{server}" has never answered, so rules on its tools were not checked against them')
     errors = sum(problem.severity == "error" for problem in problems)
     if not as_json:
-        checked = f"{counted(len(config.policy.rules), 'rule')} checked against {counted(len(catalog.pins), 'tool')}"
+        tools = counted(len(catalog.pins) + len(catalog.contracts.versions), "tool")
+        checked = f"{counted(len(config.policy.rules), 'rule')} checked against {tools}"
         click.echo(f"{checked}: {counted(errors, 'error')}, {counted(len(problems) - errors, 'warning')}")
     if errors:
         raise click.exceptions.Exit(FAILED)
@@ -86,11 +81,3 @@ def test(given: str | None, as_json: bool) -> None:
     click.echo(f"{len(trials) - len(failed)} passed, {len(failed)} failed", err=as_json)
     if failed:
         raise click.exceptions.Exit(FAILED)
-
-
-def _print_problems(problems: Sequence["Problem"], as_json: bool) -> None:
-    if as_json:
-        print_json({"file": p.file, "line": p.line, "severity": p.severity, "message": p.text} for p in problems)
-    else:
-        for problem in problems:
-            click.echo(plain(problem))

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from sayso import __version__
-from sayso_adapters.cli import audit, broker, check, login, policy, tools
+from sayso_adapters.cli import audit, broker, check, contracts, login, policy, tools
 from sayso_adapters.cli.context import Stop
 
 _SECTIONS = {
@@ -19,7 +19,7 @@ _SECTIONS = {
         broker.keys,
         login.login,
     ),
-    "Policy": (check.check, policy.policy, tools.tools),
+    "Policy": (check.check, policy.policy, tools.tools, contracts.contracts),
     "Log": (audit.audit,),
 }
 
@@ -28,7 +28,7 @@ class _Sayso(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, commands in _SECTIONS.items():
             with formatter.section(title):
-                formatter.write_dl([(f"{command.name:6}", command.get_short_help_str(68)) for command in commands])
+                formatter.write_dl([(f"{command.name:9}", command.get_short_help_str(66)) for command in commands])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

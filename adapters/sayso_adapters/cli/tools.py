@@ -8,7 +8,7 @@ from sayso_adapters.cli.output import counted, plain, print_difference, print_js
 
 @click.group()
 def tools() -> None:
-    """List the servers' tools, and accept changes to them."""
+    """List the tools, and accept changes to them."""
 
 
 @tools.command("list")
@@ -23,19 +23,22 @@ def list_tools(agent: str | None, given: str | None, as_json: bool) -> None:
 
     config = load(config_path(given), serving=False)
     rehearsal = Rehearsal(config, fresh_pins(config))
+    catalog = rehearsal.catalog
     try:
+        picked = (catalog.contracts.pick(name, rehearsal.agent(agent)) for name in catalog.contracts.versions)
+        listed = {one.spec.name: catalog.tool_of(one) for one in picked if one and one.served}
+        listed |= {name: catalog.tools[name] for name in catalog.pins}
         records = [
             {
                 "name": name,
-                "exposed_as": rehearsal.catalog.exposed[name],
+                "exposed_as": catalog.exposed.get(name, name),
                 "effect": tool.effect,
                 "effect_source": tool.effect_source,
                 "labels": tool.labels,
-                "changed": rehearsal.catalog.pins[name].changed is not None,
+                "changed": name in catalog.pins and catalog.pins[name].changed is not None,
                 "policy": rehearsal.outlook(agent, tool),
             }
-            for name, tool in rehearsal.catalog.tools.items()
-            if name in rehearsal.catalog.pins
+            for name, tool in listed.items()
         ]
     except UnknownAgent as error:
         raise Stop(error) from None

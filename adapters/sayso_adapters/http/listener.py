@@ -68,7 +68,7 @@ class Listener:
             self._screen(request)
             first, _, rest = request.path[1:].partition("/")
             if (handler := self._routes.get(first)) is None:
-                raise Rejected(404, "nothing is served here; MCP is at /mcp")
+                raise Rejected(404, "nothing is served here; MCP is at /mcp, and contracts at /tools/NAME")
             return await handler(request, rest.rstrip("/"))
         except Rejected as rejected:
             return rejected.response

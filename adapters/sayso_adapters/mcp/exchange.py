@@ -7,9 +7,10 @@ from typing import Any
 from msgspec import Struct
 
 from sayso.ports import Caller
-from sayso.sessions import SessionKey
+from sayso.sessions import SessionKey, session_key
 from sayso_adapters.mcp import protocol, wire
 from sayso_adapters.mcp.wire import Answer, Members
+from sayso_policies.values import Call
 
 _TASKS = "io.modelcontextprotocol/tasks"
 
@@ -82,6 +83,22 @@ class Exchange(Caller):
         super().__init__(client.headers)
         self.client, self.profile, self.params, self.meta, self.send = client, client.profile, params, meta, send
         self.subject, self.session, self.home = subject, session, home
+
+    @classmethod
+    def standing_in(cls, call: Call, caller: Caller) -> "Exchange":
+        """For a caller at another door, whose contract needs a server."""
+        client = Client(call.agent, None, None, profile_of(protocol.LEGACY[-1]), caller.headers)
+        exchange = cls._quiet(client, call.subject, call.session, session_key(call.agent, call.subject, call.session))
+        caller.on_gone = exchange.leave
+        return exchange
+
+    def detached(self) -> "Exchange":
+        """It has the same links to servers, but sends them nothing of this request, and takes no questions."""
+        return self._quiet(self.client, self.subject, self.session, self.home)
+
+    @classmethod
+    def _quiet(cls, client: Client, subject: dict[str, Any], session: str | None, home: SessionKey) -> "Exchange":
+        return cls(client, {"arguments": wire.NULL}, {}, lambda _: False, subject, session, home)
 
     def takes(self, level: str | None) -> bool:
         """A legacy client takes every log message until it sets a level, and a modern one none."""

@@ -23,6 +23,7 @@ LOG_LEVEL = _PREFIX + "logLevel"
 SUBSCRIPTION = _PREFIX + "subscriptionId"
 SESSION = "sayso/session"
 SUBJECT = "sayso/subject"
+IDEMPOTENCY_KEY = "sayso/idempotency-key"
 TRACE_FIELDS = ("traceparent", "tracestate", "baggage")
 
 PARSE_ERROR = -32700

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from sayso.ports import Result, Span
 from sayso_adapters.mcp.exchange import Framing
+from sayso_adapters.mcp.protocol import TRACE_FIELDS
 
 _TARGETS = {"tools/call": "gen_ai.tool.name", "prompts/get": "gen_ai.prompt.name", "resources/read": "mcp.resource.uri"}
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(?:-.*)?")
@@ -31,6 +32,12 @@ def conclude(span: Span, result: Result) -> None:
 def fail(span: Span, code: int | None) -> None:
     span.annotate({"rpc.status_code": str(code)})
     span.fail(str(code))
+
+
+def carriers_in(headers: Mapping[str, str]) -> tuple[dict[str, str], ...]:
+    if "traceparent" not in headers:
+        return ()
+    return ({key: text for key in TRACE_FIELDS if (text := headers.get(key)) and text.isascii()},)
 
 
 def trace_id(carrier: Mapping[str, str]) -> str | None:

@@ -10,9 +10,12 @@ from itertools import pairwise
 from urllib.parse import parse_qsl, unquote
 
 from sayso.config.settings import Settings
-from sayso.config.source import Keys
+from sayso.config.source import Keys, Source
 from sayso.config.variables import Variables
+from sayso.contracts.registry import Contracts
 from sayso_policies.redaction import recognised
+
+_Place = tuple[Source, Keys]
 
 _SECRET = re.compile(
     r"(?:^|[^a-z])(?:key|pass|pat|pw|auth|sig)(?:$|[^a-z])|apikey|token(?!s|iz)|secret|passw|passphrase|credential|"
@@ -29,26 +32,41 @@ _URL_USER = re.compile(r"https?://([^\s:/@]+)@")
 _SCHEME = re.compile(r"(?i)^(?:bearer|basic|token|apikey)\s+")
 
 
-def credentials(settings: Settings, variables: Variables) -> Iterator[tuple[Keys, str]]:
-    """Each credential, with where the config gives it."""
-    if settings.operator_key:
-        yield ("operator_key",), settings.operator_key
-    yield from ((("agents", name, "key"), agent.key) for name, agent in settings.agents.items() if agent.key)
-    yield from ((("secrets",), variables.values[name]) for name in settings.secrets if variables.values.get(name))
-    values = list(_values(settings, variables))
+def credentials(
+    settings: Settings, variables: Variables, contracts: Contracts, main: Source
+) -> Iterator[tuple[_Place, str]]:
+    """Each credential, with where it is given."""
+    keys: list[tuple[Keys, str | None]] = [(("operator_key",), settings.operator_key)]
+    keys += [(("agents", name, "key"), agent.key) for name, agent in settings.agents.items()]
+    keys += [(("secrets",), variables.values.get(name)) for name in settings.secrets]
+    yield from (((main, at), secret) for at, secret in keys if secret)
+    values = [((main, at), name, value) for at, name, value in _of_config(settings)]
+    values += [*_of_variables(variables), *_of_handlers(contracts)]
     plain = {value for _, name, value in values if name in settings.not_secrets}
-    for keys, name, value in values:
+    for place, name, value in values:
         if value not in plain:
-            yield from ((keys, secret) for secret in _inside(name, value))
+            yield from ((place, secret) for secret in _inside(name, value))
 
 
-def _values(settings: Settings, variables: Variables) -> Iterator[tuple[Keys, str, str]]:
+def _of_variables(variables: Variables) -> Iterator[tuple[_Place, str, str]]:
     """Every value that might be a credential, under each name that it goes by."""
     for use in variables.used:
-        yield use.keys, use.name, use.value
+        yield (use.source, use.keys), use.name, use.value
         # Whatever a header is called, a variable is mostly put there to keep its value out of the file.
         if use.keys[-2:-1] == ("headers",) and use.keys[0] != "tests" and not _NO_SECRET.search(_words(use.keys[-1])):
-            yield use.keys, "authorization", use.value
+            yield (use.source, use.keys), "authorization", use.value
+
+
+def _of_handlers(contracts: Contracts) -> Iterator[tuple[_Place, str, str]]:
+    for contract in contracts:
+        if handler := contract.spec.handler:
+            yield (contract.source, ("handler", "http")), "", handler.http or ""
+            for table, pairs in (("headers", handler.headers), ("fixed", handler.fixed)):
+                texts = ((name, value) for name, value in pairs.items() if isinstance(value, str))
+                yield from (((contract.source, ("handler", table, name)), name, value) for name, value in texts)
+
+
+def _of_config(settings: Settings) -> Iterator[tuple[Keys, str, str]]:
     yield from ((("tracing", "headers", name), name, value) for name, value in settings.tracing.headers.items())
     for owner, server in settings.servers.items():
         for table, pairs in (("env", server.env), ("headers", server.headers)):

@@ -2,8 +2,8 @@
 
 import glob
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import TypeVar
@@ -12,11 +12,12 @@ import msgspec
 
 from sayso import __version__
 from sayso.config.credentials import credentials
-from sayso.config.locate import FILE_NAME, beside, state_dir
+from sayso.config.locate import FILE_NAME, beside, lock_file, state_dir
 from sayso.config.settings import AgentSettings, Example, PolicyFile, RuleSettings, Settings, ToolSettings, is_loopback
 from sayso.config.source import ConfigError, Keys, Problem, Source, Stamps, read_text, refuse_errors, stamp
 from sayso.config.validate import owner, validate
 from sayso.config.variables import Variables
+from sayso.contracts.registry import Contracts, Shelf, mismatches
 from sayso_policies.conditions import BadCondition, Compiler, suggest_or_list
 from sayso_policies.redaction import Redactor, maskable
 from sayso_policies.rules import Policy, Rule, is_glob
@@ -49,6 +50,8 @@ class Config:
     rule_places: Mapping[str, Place]
     tools: Sequence[tuple[str, ToolSettings, Place]]
     tests: Sequence[tuple[Example, Place]]
+    contracts: Contracts
+    shelf: Shelf
     secrets: frozenset[str]
     lacking: Mapping[str, str]  # server: the variable without which it cannot start
     warnings: Sequence[Problem]
@@ -59,15 +62,34 @@ class Config:
     def state_dir(self) -> Path:
         return state_dir(self.path, self.settings.state_dir)
 
+    @property
+    def lock_file(self) -> Path:
+        return lock_file(self.path)
+
+
+@dataclass(frozen=True)
+class Texts:
+    """What the files of a config once held. The first of `policy` is the config itself."""
+
+    policy: Mapping[Path, str]
+    contracts: Mapping[Path, str]
+
 
 def load(
-    path: Path | None, *, serving: bool = True, background: bool = False, texts: Mapping[Path, str] | None = None
+    path: Path | None,
+    *,
+    serving: bool = True,
+    background: bool = False,
+    handlers: bool | None = None,
+    drafting: bool = False,
+    texts: Texts | None = None,
 ) -> Config:
     """With no path, the defaults. Only `serving` needs the variables that hold keys.
 
     A `background` broker has whichever client's environment, so there `env_file` wins. `texts` stand in for the files.
+    Python `handlers` are imported when serving, unless that is set. For `drafting`, a locked contract may have changed.
     """
-    read = read_text if texts is None else texts.__getitem__
+    read: Callable[[Path], str] = read_text if texts is None else texts.policy.__getitem__
     stamps = {path: stamp(path)} if path else {}
     main = Source(path, read(path)) if path else Source(Path(FILE_NAME).absolute(), "")
     variables = Variables.of(main, file_first=background)
@@ -75,7 +97,7 @@ def load(
     settings = _validated(Settings, main, variables)
     files: list[tuple[Source, PolicyFile]] = [(main, settings)]
     problems = list(_inconsistencies(settings, main))
-    for file in policy_files(main.path, settings.policy) if texts is None else list(texts)[1:]:
+    for file in files_of(main.path, settings.policy) if texts is None else list(texts.policy)[1:]:
         stamps[file] = stamp(file)
         try:
             source = Source(file, read(file))
@@ -85,15 +107,23 @@ def load(
         except ConfigError as error:
             problems += error.problems
 
+    shelf = _contracts(
+        settings, main, variables, texts, handlers=serving if handlers is None else handlers, drafting=drafting
+    )
+    contracts = shelf.contracts
+    problems += shelf.problems
+
     lacking: dict[str, str] = {}
     for use in variables.missing:
         if use.keys[0] == "servers":
             lacking.setdefault(str(use.keys[1]), use.name)
         is_key = use.keys[0] in ("operator_key", "tracing") or use.keys[::2] == ("agents", "key")
-        problems.append(use.problem("warning" if use.keys[0] == "servers" or (is_key and not serving) else "error"))
-    found = dict.fromkeys(credentials(settings, variables))
-    for keys in dict.fromkeys(keys for keys, secret in found if not maskable(secret)):
-        problems.append(main.problem(keys, "this credential is too short and plain to be masked", "warning"))
+        problems.append(
+            use.problem("warning" if use.keys[0] in ("servers", "handler") or (is_key and not serving) else "error")
+        )
+    found = dict.fromkeys(credentials(settings, variables, contracts, main))
+    for source, keys in dict.fromkeys(place for place, secret in found if not maskable(secret)):
+        problems.append(source.problem(keys, "this credential is too short and plain to be masked", "warning"))
     secrets = frozenset(secret for _, secret in found if "${" not in secret)
 
     rules = [(rule, Place(source, ("rules", n))) for source, file in files for n, rule in enumerate(file.rules)]
@@ -104,6 +134,9 @@ def load(
     compiled = list(_compile(rules, compiler, problems))
     problems = [Problem(p.file, p.line, redactor.text(p.text), p.severity) for p in problems]
     refuse_errors(problems)
+    for contract in contracts:
+        if contract.handler:  # A credential may have been written into its file.
+            contract.handler = replace(contract.handler, text=redactor.for_log(contract.handler.text))
 
     agents = settings.agents or _DEFAULT_AGENTS
     identities = [
@@ -115,7 +148,7 @@ def load(
         path=main.path,
         settings=settings,
         sources=[source for source, _ in files],
-        stamps=stamps,
+        stamps=stamps | shelf.stamps,
         env_file=variables.file,
         agents=agents,
         policy=Policy(identities, compiled, compiler, sha256(text).hexdigest()),
@@ -123,6 +156,8 @@ def load(
         rule_places={rule.name: place for rule, place in rules},
         tools=tools,
         tests=[(test, Place(source, ("tests", n))) for source, file in files for n, test in enumerate(file.tests)],
+        contracts=contracts,
+        shelf=shelf,
         secrets=secrets,
         lacking=lacking,
         warnings=problems,
@@ -130,7 +165,7 @@ def load(
     )
 
 
-def policy_files(config: Path, patterns: Sequence[str]) -> list[Path]:
+def files_of(config: Path, patterns: Sequence[str]) -> list[Path]:
     files: dict[str, Path] = {os.path.realpath(config): config}
     for pattern in patterns:
         # A config written on Windows separates folders with backslashes.
@@ -139,6 +174,20 @@ def policy_files(config: Path, patterns: Sequence[str]) -> list[Path]:
         for name in names:
             files.setdefault(os.path.realpath(beside(config, name)), beside(config, name))
     return list(files.values())[1:]
+
+
+def _contracts(
+    settings: Settings, main: Source, variables: Variables, texts: Texts | None, *, handlers: bool, drafting: bool
+) -> Shelf:
+    if not settings.contracts:
+        return Shelf(problems=list(mismatches(Contracts(), settings, main)))
+    from sayso.contracts.loading import Loading
+
+    files, lock = files_of(main.path, settings.contracts), lock_file(main.path)
+    loading = Loading(main.path.parent, variables, texts.contracts if texts else None, handlers=handlers)
+    if texts:
+        files = [*(file for file in files if file.suffix == ".py"), *(file for file in texts.contracts if file != lock)]
+    return loading.shelf(files, lock, settings, main, drafting=drafting)
 
 
 def _validated(model: type[_File], source: Source, variables: Variables) -> _File:
@@ -163,8 +212,10 @@ def _inconsistencies(settings: Settings, main: Source) -> Iterator[Problem]:
         if agent.key and holders.setdefault(agent.key, f'agent "{name}"') != f'agent "{name}"':
             yield main.problem(("agents", name, "key"), f'agent "{name}" has the same key as {holders[agent.key]}')
     for pattern in settings.policy:
-        if not policy_files(main.path, [pattern]):
+        if not files_of(main.path, [pattern]):
             yield main.problem(("policy",), f'"{pattern}" matches no policy file', "warning")
+    if settings.contracts and not files_of(main.path, settings.contracts):
+        yield main.problem(("contracts",), '"contracts" matches no file', "warning")
 
 
 def _compile(

@@ -29,6 +29,10 @@ def beside(config: Path, path: str) -> Path:
     return Path(os.path.normpath(config.parent / os.path.expanduser(path)))
 
 
+def lock_file(config: Path) -> Path:
+    return config.with_suffix(".lock")
+
+
 def state_dir(config: Path, setting: str | None) -> Path:
     if setting:
         return beside(config, setting)

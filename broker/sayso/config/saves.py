@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from sayso.config.load import Config, policy_files
+from sayso.config.load import Config, files_of
 from sayso.config.source import Problem, Stamps, stamp
 
 _IF_MEANT = "if that is meant, run `sayso reload`"
@@ -17,14 +17,14 @@ def stamps(config: Config, faulty: Iterable[Path]) -> Stamps:
 
     `faulty` are the files of a failed reload, which the config in force may not know.
     """
-    files = [config.path, *policy_files(config.path, config.settings.policy), *filter(None, [config.env_file])]
-    return {file: stamp(file) for file in (*files, *faulty)}
+    matching = files_of(config.path, [*config.settings.policy, *config.settings.contracts])
+    return {file: stamp(file) for file in (*config.stamps, *matching, *faulty)}
 
 
 def unfinished(old: Config, new: Config) -> Iterator[Problem]:
     """Signs that files which parse are still not what their author meant to leave."""
-    before = {source.path: source for source in old.sources}
-    for source in new.sources:
+    before = {source.path: source for source in (*old.sources, *old.shelf.sources)}
+    for source in (*new.sources, *new.shelf.sources):
         earlier = before.pop(source.path, None)
         cut = earlier and earlier.data != source.data and earlier.text.startswith(source.text.rstrip())
         if cut and not source.data:
@@ -32,11 +32,15 @@ def unfinished(old: Config, new: Config) -> Iterator[Problem]:
         elif cut and earlier and source.text[-1] != "\n" and earlier.text[len(source.text) :][:1] != "\n":
             line = source.text.count("\n") + 1
             yield Problem(source.path, line, f"the file stops in mid-line, as if half-saved; {_IF_MEANT}")
+    gone: list[Path] = []
     if set(old.settings.policy) <= set(new.settings.policy):
-        contents = [source.data for source in new.sources]
-        for path, source in before.items():
-            if source.data and source.data not in contents:  # A file that was only renamed is not gone.
-                yield Problem(path, None, f"the file is gone; {_IF_MEANT}")
+        contents = [source.data for source in new.sources]  # A file that was only renamed is not gone.
+        gone += [one.path for one in old.sources if one.path in before and one.data and one.data not in contents]
+    if new.settings.contracts and set(old.settings.contracts) <= set(new.settings.contracts):
+        # Without any other contract, agents can only do less.
+        narrowers = [one.source.path for tool, one in old.contracts.behind.items() if tool not in new.contracts.behind]
+        gone += [path for path in (*narrowers, old.lock_file) if path in before]
+    yield from (Problem(path, None, f"the file is gone; {_IF_MEANT}") for path in gone)
 
 
 def being_written(files: Iterable[Path]) -> Path | None:

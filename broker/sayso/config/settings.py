@@ -44,7 +44,7 @@ def _plain(value: object) -> object:
     return str(value).lower() if isinstance(value, int) else value
 
 
-def _like(pattern: str, rule: str) -> AfterValidator:
+def like(pattern: str, rule: str) -> AfterValidator:
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
             raise ValueError(rule)
@@ -56,11 +56,11 @@ def _like(pattern: str, rule: str) -> AfterValidator:
 Many = Annotated[list[_T], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Some = Annotated[Many[_T], Field(min_length=1)]
 Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=366 * 86400)]
-Text = Annotated[str, BeforeValidator(_plain), _like(r"[^\0]*", "must not hold a NUL")]
-Name = Annotated[str, _like(r"[A-Za-z0-9_-]{1,64}", "may have only letters, digits, _ and -")]
-Key = Annotated[str, _like(r"[!-~]+", "must be visible ASCII, without spaces, and not empty")]
-HeaderName = Annotated[str, _like(r"[\w!#$%&'*+.^`|~-]+", "is not a header name")]
-HeaderValue = Annotated[Text, _like(r"[^\x00-\x08\x0a-\x1f\x7f]*", "must not hold a line break")]
+Text = Annotated[str, BeforeValidator(_plain), like(r"[^\0]*", "must not hold a NUL")]
+Name = Annotated[str, like(r"[A-Za-z0-9_-]{1,64}", "may have only letters, digits, _ and -")]
+Key = Annotated[str, like(r"[!-~]+", "must be visible ASCII, without spaces, and not empty")]
+HeaderName = Annotated[str, like(r"[\w!#$%&'*+.^`|~-]+", "is not a header name")]
+HeaderValue = Annotated[Text, like(r"[^\x00-\x08\x0a-\x1f\x7f]*", "must not hold a line break")]
 Mode = Literal["enforce", "watch"]
 
 
@@ -74,15 +74,16 @@ class AgentSettings(Table):
     attrs: dict[str, Any] = {}
     delegate: Many[str] = []
     mode: Mode | None = None
+    versions: dict[str, Text] = {}
 
 
 class OAuthSettings(Table):
     issuer: str | None = None
     client_id: str | None = None
     client_secret: str | None = None
-    client_metadata_url: (
-        Annotated[str, _like(r"https://[^/]+/.+", "must be an https:// address with a path")] | None
-    ) = None
+    client_metadata_url: Annotated[str, like(r"https://[^/]+/.+", "must be an https:// address with a path")] | None = (
+        None
+    )
     redirect_uri: str | None = None
     scopes: Many[str] | None = None
 
@@ -96,11 +97,11 @@ class OAuthSettings(Table):
 class ServerSettings(Table):
     command: Text | None = None
     args: list[Text] = []
-    env: dict[Annotated[str, _like(r"[^=\0]+", "is not a variable name")], Text] = {}
+    env: dict[Annotated[str, like(r"[^=\0]+", "is not a variable name")], Text] = {}
     cwd: Text | None = None
     url: str | None = None
     headers: dict[HeaderName, HeaderValue] = {}
-    prefix: Annotated[str, _like(r"[A-Za-z0-9_-]*", "may have only letters, digits, _ and -")] | None = None
+    prefix: Annotated[str, like(r"[A-Za-z0-9_-]*", "may have only letters, digits, _ and -")] | None = None
     share: Literal["session", "agent", "all"] = "session"
     timeout: Duration = 600.0
     strict: bool = False
@@ -113,7 +114,7 @@ class ServerSettings(Table):
     @field_validator("url")
     @classmethod
     def _is_http(cls, url: str) -> str:
-        return url if "${" in url else _http_url(url)
+        return url if "${" in url else http_url(url)
 
     @model_validator(mode="after")
     def _one_transport(self) -> Self:
@@ -125,7 +126,7 @@ class ServerSettings(Table):
         return self
 
 
-def _http_url(url: str) -> str:
+def http_url(url: str) -> str:
     try:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
@@ -142,7 +143,7 @@ class ToolSettings(Table):
 
 
 class RuleSettings(Table):
-    name: Annotated[str, _like(r"\S.{0,199}", "must be one short line")]
+    name: Annotated[str, like(r"\S.{0,199}", "must be one short line")]
     tools: Some[str] = ["*"]
     agents: Some[str] = ["*"]
     effects: Some[Effect] | None = None
@@ -187,7 +188,7 @@ class PolicyFile(Table):
 
 
 class TracingSettings(Table):
-    endpoint: Annotated[str, AfterValidator(_http_url)] | None = None
+    endpoint: Annotated[str, AfterValidator(http_url)] | None = None
     protocol: Literal["http/protobuf", "grpc"] | None = None
     headers: dict[HeaderName, HeaderValue] = {}
     payloads: bool = False
@@ -199,6 +200,7 @@ class Bounds(Table):
     tools: PositiveInt = 10_000
     sessions: PositiveInt = 10_000
     processes: PositiveInt = 64
+    handlers: PositiveInt = 64
     session_idle: Duration = 1800.0
     broker_idle: Duration = 600.0
 
@@ -214,6 +216,7 @@ class Settings(PolicyFile):
     hosts: Many[str] = []
     mode: Mode = "enforce"
     policy: Many[Text] = []
+    contracts: Many[Text] = []
     agents: dict[Name, AgentSettings] = {}
     servers: dict[Name, ServerSettings] = {}
     tracing: TracingSettings = Field(default_factory=TracingSettings)

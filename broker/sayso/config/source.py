@@ -1,4 +1,4 @@
-"""A TOML file, and messages that point into it."""
+"""A TOML or JSON file, and messages that point into it."""
 
 import json
 import os
@@ -19,6 +19,7 @@ MAX_BYTES = 16 << 20
 _TOKEN = re.compile(
     r'''"""(?:\\.|[^\\])*?"{3,5}|\'\'\'.*?'{3,5}|"(?:\\.|[^"\\])*"|'[^']*'|#[^\n]*|[\[\]{}=\n]''', re.DOTALL
 )
+_JSON_TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*:)?|[\[\]{},\n]')
 _POSITION = re.compile(r"(.*) \(at (?:line (\d+), column \d+|end of document)\)")
 
 
@@ -64,13 +65,13 @@ def stamp(path: Path) -> tuple[int, int, int] | None:
     return stat.st_ino, stat.st_size, stat.st_ctime_ns
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most: int = MAX_BYTES) -> str:
     """A text file as any editor saves it."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ConfigError(Problem(path, None, f"the file is larger than {MAX_BYTES >> 20} MiB"))
+            data = file.read(most + 1)
+        if len(data) > most:
+            raise ConfigError(Problem(path, None, f"the file is larger than {most >> 20} MiB"))
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except OSError as error:
         raise ConfigError(Problem(path, None, f"cannot be read: {error.strerror}")) from None
@@ -83,30 +84,38 @@ class Source:
     def __init__(self, path: Path, text: str) -> None:
         self.path, self.text = path, text
         try:
-            self.data: dict[str, Any] = tomllib.loads(text)
-        except tomllib.TOMLDecodeError as error:
-            raise ConfigError(self._syntax(str(error))) from None
+            self.data = self._parse()
         except (RecursionError, ValueError):
             raise ConfigError(Problem(path, None, "a value is nested too deeply or has too many digits")) from None
 
     def problem(self, keys: Sequence[str | int], text: str, severity: Literal["error", "warning"] = "error") -> Problem:
-        """A message at the line of these keys, or of the nearest table or key that holds them."""
-        prefixes = (tuple(keys[:length]) for length in range(len(keys), 0, -1))
-        return Problem(self.path, next(filter(None, map(self._lines.get, prefixes)), None), text, severity)
+        return Problem(self.path, self.line_of(tuple(keys)), text, severity)
 
-    def _syntax(self, message: str) -> Problem:
-        found = _POSITION.fullmatch(message)
+    def line_of(self, keys: Keys) -> int | None:
+        """The line of these keys, or of the nearest table or key that holds them."""
+        return next(filter(None, (self._lines.get(keys[:length]) for length in range(len(keys), 0, -1))), None)
+
+    def _parse(self) -> dict[str, Any]:
+        try:
+            return tomllib.loads(self.text)
+        except tomllib.TOMLDecodeError as error:
+            found = _POSITION.fullmatch(str(error))
+            cause, line = found.groups() if found else (str(error), None)
+            raise ConfigError(self._syntax("TOML", cause, int(line or len(self.text)))) from None
+
+    def _syntax(self, language: str, cause: str, number: int) -> Problem:
         lines = self.text.rstrip("\n").split("\n")
-        number = min(int(found[2]), len(lines)) if found and found[2] else len(lines)
-        cause, line = found[1] if found else message, lines[number - 1]
-        hint = ""
+        number = min(number, len(lines))
+        line, hint = lines[number - 1], ""
         if re.search("[\u201c\u201d\u2018\u2019]", line):
             hint = '; use straight quotes (")'
         elif "\xa0" in line:
             hint = "; the line has a non-breaking space"
         elif "\\" in line and re.search("scape|hex value", cause):
-            hint = "; put text with backslashes in single quotes"
-        return Problem(self.path, number, f"not valid TOML: {cause[:1].lower()}{cause[1:]}{hint}")
+            hint = "; put text with backslashes in single quotes" if language == "TOML" else "; double each backslash"
+        elif language == "JSON" and re.match(r"\s*([\]}]|//|/\*|#)", line):
+            hint = "; JSON has no comments, and no comma after a last item"
+        return Problem(self.path, number, f"not valid {language}: {cause[:1].lower()}{cause[1:]}{hint}")
 
     @cached_property
     def _lines(self) -> dict[Keys, int]:
@@ -128,6 +137,40 @@ class Source:
                     lines.setdefault(keys, line)
             table = keys if is_table else table
             lines.update(((*keys, index), at) for index, at in enumerate(elements))
+        return lines
+
+
+class JsonSource(Source):
+    def _parse(self) -> dict[str, Any]:
+        try:
+            data = json.loads(self.text)
+        except json.JSONDecodeError as error:
+            raise ConfigError(self._syntax("JSON", error.msg.removesuffix(" at"), error.lineno)) from None
+        if not isinstance(data, dict):
+            raise ConfigError(Problem(self.path, 1, "the file must hold one JSON object"))
+        _ = self._lines
+        return data
+
+    @cached_property
+    def _lines(self) -> dict[Keys, int]:
+        """A key that is given twice is found here too: the parser would keep the last without a word."""
+        lines: dict[Keys, int] = {}
+        keys: list[str | int] = []
+        line = 1
+        for token in _JSON_TOKEN.finditer(self.text):
+            mark = token[0]
+            if token[2]:
+                keys[-1] = json.loads(token[1])
+                if tuple(keys) in lines:
+                    raise ConfigError(Problem(self.path, line, f"the key {token[1][:80]} appears twice"))
+                lines[tuple(keys)] = line
+            elif mark in ("{", "["):
+                keys.append("" if mark == "{" else 0)
+            elif mark in ("}", "]"):
+                keys.pop()
+            elif mark == "," and isinstance(keys[-1], int):
+                keys[-1] += 1
+            line += mark.count("\n")
         return lines
 
 

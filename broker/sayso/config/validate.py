@@ -73,7 +73,9 @@ def _meant(model: type[Table], keys: Keys, value: object) -> str:
     key = str(keys[-1])
     if keys[0] == "tools" and isinstance(value, dict):
         return f'; put the name in quotes: [tools."{keys[1]}.{key}"]'
-    if key in Settings.model_fields and key not in PolicyFile.model_fields:
+    if key in model.model_fields and len(keys) > 1 and not issubclass(model, PolicyFile):
+        return "; a top-level key goes above the first [table]"
+    if issubclass(model, PolicyFile) and key in Settings.model_fields and key not in PolicyFile.model_fields:
         if model is PolicyFile and len(keys) == 1:
             return "; it belongs in the main config"
         if not isinstance(value, dict):

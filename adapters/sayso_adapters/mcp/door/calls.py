@@ -2,11 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 
+from sayso.broker import Broker
 from sayso.clock import call_id
 from sayso.pipeline import Pipeline
 from sayso.ports import Refusal, Result, Tracer
 from sayso_adapters.mcp import eras, protocol, spans, wire
-from sayso_adapters.mcp.door import envelope
+from sayso_adapters.mcp.door import contracts, envelope
 from sayso_adapters.mcp.door.directory import Directory
 from sayso_adapters.mcp.exchange import Exchange, Framing
 from sayso_adapters.mcp.protocol import INVALID_PARAMS
@@ -19,12 +20,14 @@ class Calls:
 
     def __init__(
         self,
+        broker: Broker,
         pipeline: Pipeline,
         directory: Directory,
         tracer: Tracer | None,
         vet: Callable[[Exchange, str, bytes], Awaitable[Refusal | None]],
     ) -> None:
-        self._pipeline, self._directory, self._tracer, self._vet = pipeline, directory, tracer, vet
+        self._broker, self._pipeline, self._directory = broker, pipeline, directory
+        self._tracer, self._vet = tracer, vet
 
     async def tool(self, exchange: Exchange) -> Answer | None:
         name, server = _target(exchange, "name"), exchange.client.server
@@ -32,7 +35,13 @@ class Calls:
         input = b"{}" if arguments == wire.NULL else bytes(arguments)
         # No tool's name has a colon before its dot, so this keeps `resource:SERVER` from being called as one.
         spelling = f"{server}.{name}" if server else f".{name}" if ":" in name.partition(".")[0] else name
+        if spelling in self._broker.catalog.contracts:
+            exchange.idempotency_key = envelope.idempotency_key(exchange)
+        exchange.viewers = (exchange.home[2], exchange.client.connection)
         result = await self._run(exchange, spelling, input)
+        if result.receipt:
+            answer = contracts.tool_result(result, result.receipt)
+            return Answer(wire.encode(eras.result_for(exchange.profile, "tools/call", answer)))
         if (refusal := result.refusal) and refusal.code != "UNKNOWN_TOOL":
             # No structuredContent: clients check that against the tool's output schema even in an error.
             failed = {"content": wire.raw([{"type": "text", "text": refusal.text}]), "isError": wire.raw(True)}

@@ -6,14 +6,13 @@ from typing import Any
 from msgspec import Raw
 
 from sayso.sessions import session_key
-from sayso_adapters.mcp import protocol, wire
+from sayso_adapters.http import identity
+from sayso_adapters.mcp import protocol, spans, wire
 from sayso_adapters.mcp.exchange import Client, Exchange, Profile, profile_of
 from sayso_adapters.mcp.protocol import HEADER_MISMATCH, INVALID_PARAMS, INVALID_REQUEST
 from sayso_adapters.mcp.wire import Members, Message, RpcError
 from sayso_policies.arguments import BadArguments
-from sayso_policies.arguments import parse as parse_object
 
-_MAX_ID, _MAX_SUBJECT = 256, 4096
 _MAX_CAPABILITIES, _MAX_INFO, _MAX_BATCH = 1024, 256, 100
 _ID_STARTS = b'"-0123456789'
 
@@ -84,8 +83,11 @@ def modern_profile(message: Message, meta: Members, headers: Mapping[str, str] |
 
 
 def exchange_of(client: Client, params: Members, meta: Members, send: Callable[[bytes], bool]) -> Exchange:
-    named, subject = _named_session(client, meta), _subject_of(client, meta)
-    conversation = _checked_id(wire.value(meta.get("sessionId"), str)) if meta else None  # Codex sends this.
+    try:
+        named, subject = _named_session(client, meta), _subject_of(client, meta)
+        conversation = identity.session_id(wire.value(meta.get("sessionId"), str)) if meta else None  # Codex sends it.
+    except BadArguments as error:
+        raise RpcError(INVALID_PARAMS, str(error), status=400) from None
     # A server's link follows the connection before the conversation, since lists and streams name no conversation.
     home = session_key(client.agent, subject, named or client.connection or conversation)
     exchange = Exchange(client, params, meta, send, subject, named or conversation or client.connection, home)
@@ -108,39 +110,30 @@ def _profile(version: str, capabilities: Raw | None, info: Raw | None) -> Profil
 def _named_session(client: Client, meta: Members) -> str | None:
     session = client.headers.get("x-sayso-session")
     if not session and protocol.SESSION in meta and (session := wire.value(meta[protocol.SESSION], str)) is None:
-        raise RpcError(INVALID_PARAMS, f"{protocol.SESSION} must be a string", status=400)
-    return _checked_id(session) if session else None
-
-
-def _checked_id(session: str | None) -> str | None:
-    if session and (len(session) > _MAX_ID or not session.isprintable()):
-        raise RpcError(INVALID_PARAMS, f"a session id must be at most {_MAX_ID} printable characters", status=400)
-    return session
+        raise BadArguments(f"{protocol.SESSION} must be a string")
+    return identity.session_id(session) if session else None
 
 
 def _subject_of(client: Client, meta: Members) -> dict[str, Any]:
-    header = client.headers.get("x-sayso-subject")
-    text = bytes(meta.get(protocol.SUBJECT, b"")) if header is None else header.encode(errors="surrogateescape")
-    if header is None and not text:
-        return {}
+    if (header := client.headers.get("x-sayso-subject")) is not None:
+        return identity.subject(header.encode(errors="surrogateescape"))
+    return identity.subject(bytes(meta[protocol.SUBJECT]), protocol.SUBJECT) if protocol.SUBJECT in meta else {}
+
+
+def idempotency_key(exchange: Exchange) -> str | None:
+    """The request's own comes first: a client may send one header with all its requests."""
+    given = exchange.meta.get(protocol.IDEMPOTENCY_KEY)
     try:
-        if len(text) > _MAX_SUBJECT:
-            raise BadArguments(f"it is longer than {_MAX_SUBJECT} bytes")
-        subject = parse_object(text)
-        if not all(type(item) in (str, int, bool) and f"{key}{item}".isprintable() for key, item in subject.items()):
-            raise BadArguments("its values must be printable strings, integers or booleans")
+        return identity.idempotency_key(
+            wire.value(given, str) or "" if given else exchange.headers.get("idempotency-key")
+        )
     except BadArguments as error:
-        where = protocol.SUBJECT if header is None else "X-Sayso-Subject"
-        raise RpcError(INVALID_PARAMS, f"{where} must be a JSON object: {error}", status=400) from None
-    return subject
+        raise RpcError(INVALID_PARAMS, str(error)) from None
 
 
 def trace_carriers(headers: Mapping[str, str], meta: Members) -> tuple[dict[str, str], ...]:
     """The W3C trace context in `_meta`, then in the headers, where there is one."""
-    carriers = []
-    if "traceparent" in meta:
-        carriers.append({key: text for key in protocol.TRACE_FIELDS if (text := wire.value(meta.get(key), str))})
-    if "traceparent" in headers:
-        fields = ((key, headers.get(key)) for key in protocol.TRACE_FIELDS)
-        carriers.append({key: text for key, text in fields if text and text.isascii()})
-    return tuple(carriers)
+    if "traceparent" not in meta:
+        return spans.carriers_in(headers)
+    own = {key: text for key in protocol.TRACE_FIELDS if (text := wire.value(meta.get(key), str))}
+    return (own, *spans.carriers_in(headers))

@@ -32,7 +32,7 @@ class Door:
         self._questions, self._listening = Questions(pipeline), Listening(broker, pipeline, servers, self._directory)
         self._cancellable: dict[tuple[str, bytes], Exchange] = {}
         servers.listeners.tools_of = self._tools.parts
-        calls = Calls(pipeline, self._directory, tracer, self._questions.vet)
+        calls = Calls(broker, pipeline, self._directory, tracer, self._questions.vet)
         both: dict[str, _Method] = {
             "tools/call": calls.tool,
             "prompts/get": calls.prompt,

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from sayso.pipeline import CANCELLED, Pipeline
-from sayso.ports import Caller, Refusal, Result
+from sayso.pipeline import Pipeline
+from sayso.ports import CANCELLED, Caller, Refusal, Result
 from sayso_adapters.mcp import eras, protocol, wire
 from sayso_adapters.mcp.door.calls import call_of, refused
 from sayso_adapters.mcp.exchange import Client, Exchange, Unreachable

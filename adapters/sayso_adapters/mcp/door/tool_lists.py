@@ -1,13 +1,16 @@
-"""The tools that a client is shown: the pinned ones that its agent may call and that its servers list for it."""
+"""The tools that a client is shown: the contracts and pinned tools that its agent may call, and its servers list."""
 
 import asyncio
+from contextlib import suppress
 
 from sayso.broker import Broker
 from sayso.catalog import Catalog
 from sayso_adapters.mcp import eras, wire
+from sayso_adapters.mcp.door.contracts import definition
 from sayso_adapters.mcp.exchange import Exchange
 from sayso_adapters.mcp.upstream.server import Server
 from sayso_adapters.mcp.upstream.servers import Servers
+from sayso_audit.store import StoreUnavailable
 
 _REREAD_SECONDS = 0.02
 _MAX_CACHED = 4096
@@ -35,14 +38,20 @@ class ToolLists:
             if not server.health.tried.is_set():
                 server.linger(self._learn_later(server, exchange))
         await servers.open(strangers, exchange)
+        if self._broker.catalog.contracts and not exchange.client.server:
+            with suppress(StoreUnavailable):  # No call can be made either.
+                await self._broker.showings.show(
+                    exchange.client.agent, exchange.home[2], self._broker.catalog.contracts
+                )
 
     def parts(self, exchange: Exchange) -> tuple[bytes, ...]:
-        """Each server's definitions, as the inside of a JSON array."""
+        """The contracts' definitions and each server's, as the inside of a JSON array."""
         if (catalog := self._broker.catalog) is not self._catalog or len(self._texts) > _MAX_CACHED:
             self._catalog, self._names, self._texts = catalog, {}, {}
             for name in catalog.pins:
                 self._names.setdefault(name.partition(".")[0], []).append(name)
-        client, parts = exchange.client, []
+        client = exchange.client
+        parts = [self._contracts(catalog, exchange)] if catalog.contracts and not client.server else []
         for server in self._servers.in_scope(exchange):
             view = self._servers.running[server].view(exchange)
             key = (server, client.agent, client.server, exchange.profile.modern, view)
@@ -58,6 +67,15 @@ class ToolLists:
         await server.health.tried.wait()
         if self._broker.sessions.in_use(exchange.home) and server.view(exchange) is None:
             await self._servers.open([server.name], exchange)
+
+    def _contracts(self, catalog: Catalog, exchange: Exchange) -> bytes:
+        agent = exchange.client.agent
+        majors = self._broker.showings.to_show(agent, exchange.home[2], catalog.contracts)
+        if (key := (agent, majors.hash)) not in self._texts:
+            picked = (catalog.contracts.pick(name, agent, None, major) for name, major in majors.by_name.items())
+            shown = (one for one in picked if one and one.served and catalog.offers(agent, catalog.tool_of(one)))
+            self._texts[key] = b",".join(self._broker.redactor.for_agent(definition(one)) for one in shown)
+        return self._texts[key]
 
     def _text(self, catalog: Catalog, name: str, exchange: Exchange) -> bytes:
         text = eras.tool_for(exchange.profile, self._broker.redactor.for_agent(catalog.pins[name].pinned.text))

@@ -7,8 +7,9 @@ from contextlib import suppress
 import aiohttp
 from yarl import URL
 
+from sayso_adapters.http.client import FAILURES
 from sayso_adapters.mcp.framing import Event, Events
-from sayso_adapters.mcp.upstream.remote import FAILURES, Remote, is_stream, refusal
+from sayso_adapters.mcp.upstream.remote import Remote, is_stream, refusal
 from sayso_adapters.mcp.upstream.transport import Expired, Lost, NotSent, Receiver, Trouble
 
 _ENDPOINT_SECONDS = 10.0

@@ -18,6 +18,7 @@ from sayso_policies.values import Call
 _OURS = {
     protocol.SESSION,
     protocol.SUBJECT,
+    protocol.IDEMPOTENCY_KEY,
     protocol.LOG_LEVEL,
     protocol.VERSION,
     protocol.CAPABILITIES,

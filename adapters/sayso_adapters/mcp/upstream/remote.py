@@ -1,8 +1,6 @@
 """A remote server's address: the requests to it, their credentials, and what their failures mean."""
 
 import asyncio
-import os
-import urllib.request
 from collections.abc import Coroutine, Mapping
 from typing import Any, Protocol
 
@@ -10,10 +8,9 @@ import aiohttp
 from yarl import URL
 
 from sayso import __version__
-from sayso.config.settings import ServerSettings, is_loopback
+from sayso.config.settings import ServerSettings
+from sayso_adapters.http.client import proxy_for, unreachable
 from sayso_adapters.mcp.upstream.transport import Lost, NotSent, Trouble, Unauthorized
-
-FAILURES = (aiohttp.ClientError, OSError, ValueError)
 
 _HINTS = {401: "; check its headers", 403: "; check its headers", 404: "; check its url"}
 
@@ -23,15 +20,6 @@ class Tokens(Protocol):
 
     async def after_rejection(self, token: str | None, status: int, challenge: str) -> str | None:
         """Another token to try, if the rejection was of the token. May raise `NotSent`."""
-
-
-def connection_pool() -> aiohttp.ClientSession:
-    # Servers commonly drop a connection after five idle seconds, and a request that meets that has an unknown fate.
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
-    )
 
 
 class Remote:
@@ -44,8 +32,7 @@ class Remote:
             "server.address": host,
             "server.port": self.url.port or 0,
         }
-        direct = is_loopback(host) or urllib.request.proxy_bypass(host)
-        self._proxy = None if direct else urllib.request.getproxies().get(self.url.scheme)
+        self._proxy = proxy_for(self.url.scheme, host)
         self.headers = {
             "Content-Type": "application/json",
             "Accept": "application/json, text/event-stream",
@@ -99,8 +86,8 @@ class Remote:
         return response
 
     def trouble(self, error: Exception) -> Trouble:
-        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-            return NotSent(f"it cannot be reached at {self.url.host}:{self.url.port} ({_cause(error)})")
+        if why := unreachable(error, self.url):
+            return NotSent(why)
         return Lost(f"the connection to it broke ({type(error).__name__})")
 
 
@@ -114,14 +101,3 @@ def refusal(status: int) -> Trouble:
 
 def is_stream(response: aiohttp.ClientResponse) -> bool:
     return response.headers.get("Content-Type", "").lower().startswith("text/event-stream")
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return "its certificate is not trusted"
-    if isinstance(error, aiohttp.ClientSSLError):
-        return "TLS failed"
-    if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return "the name is not known"
-    number = getattr(error, "errno", None)
-    return os.strerror(number).lower() if number else "no connection could be made"

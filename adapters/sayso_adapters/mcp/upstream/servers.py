@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from sayso.broker import Broker
 from sayso.config.settings import ServerSettings
-from sayso.pipeline import CANCELLED, CANCELLED_UNSENT
-from sayso.ports import Caller, Refusal, Result, Tracer
+from sayso.ports import CANCELLED, CANCELLED_UNSENT, Caller, Refusal, Result, Tracer
 from sayso.sessions import SessionKey
 from sayso_adapters.mcp import spans
 from sayso_adapters.mcp.exchange import Exchange
@@ -52,10 +51,10 @@ class Servers:
         self._follow_config()
 
     async def invoke(self, call: Call, caller: Caller) -> Result:
-        assert isinstance(caller, Exchange), "only the MCP door calls servers"
-        name, method, params = relay.request_of(call, caller)
+        exchange = caller if isinstance(caller, Exchange) else Exchange.standing_in(call, caller)
+        name, method, params = relay.request_of(call, exchange)
         try:
-            return await _past_expiry(lambda: self._invoke(name, method, params, call, caller))
+            return await _past_expiry(lambda: self._invoke(name, method, params, call, exchange))
         except Cancelled:
             return CANCELLED
         except NotSent as trouble:
@@ -267,7 +266,7 @@ class Servers:
         self.listeners.announce_tools()
 
     def _pool(self) -> "ClientSession":
-        from sayso_adapters.mcp.upstream.remote import connection_pool
+        from sayso_adapters.http.client import connection_pool
 
         self._http = self._http or connection_pool()
         return self._http

@@ -7,8 +7,9 @@ from contextlib import suppress
 
 import aiohttp
 
+from sayso_adapters.http.client import FAILURES
 from sayso_adapters.mcp.framing import Event, Events, Oversize
-from sayso_adapters.mcp.upstream.remote import FAILURES, Remote, is_stream, refusal
+from sayso_adapters.mcp.upstream.remote import Remote, is_stream, refusal
 from sayso_adapters.mcp.upstream.transport import Expired, Receiver, Trouble, WrongTransport
 
 _SESSION, _VERSION = "Mcp-Session-Id", "MCP-Protocol-Version"

@@ -1,0 +1,1 @@
+"""What runs a contract: a Python function, an HTTP request, or a server's tool."""

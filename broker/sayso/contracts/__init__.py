@@ -1,0 +1,1 @@
+"""Versioned, typed contracts for first-party tools: writing, loading, running and changing them."""

@@ -1,0 +1,152 @@
+"""Idempotency keys: the first call takes the key with its intent, and leaves its answer for those that repeat it.
+
+`once/KEY` holds a digest of the arguments and the first call's id. `answer/ID` holds that call's answer, sealed: it is
+not masked, since a repeat must get what the first call got.
+"""
+
+import asyncio
+import base64
+import json
+import os
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import Struct
+
+from sayso.ports import Fault, Refusal, Status
+from sayso_audit.reader import Reader
+from sayso_audit.store import Claim, Put, Store, Swap
+from sayso_policies.shapes import Shape
+from sayso_policies.values import Call
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+    from sayso.contracts.contract import Contract
+
+_KEY, _ANSWER = "once/", "answer/"
+
+
+class Keyed(Struct, frozen=True):
+    """A call's keys, and the digest of its arguments."""
+
+    keys: tuple[str, ...]
+    digest: str
+
+    def taking(self, call: str) -> list[Claim]:
+        return [Swap(_KEY + key, None, f"{self.digest}:{call}") for key in self.keys]
+
+    def freeing(self, call: str) -> list[Claim]:
+        return [*(Put(_KEY + key, None) for key in self.keys), Put(_ANSWER + call, None)]
+
+
+class Answer(Struct, frozen=True, omit_defaults=True):
+    """How a call to a contract's handler ended. `content` is its output, or its declared error with that `code`."""
+
+    version: str
+    status: Status
+    content: bytes
+    fault: Fault | None = None
+    code: str | None = None
+    refusal: Refusal | None = None
+    evidence: bytes | None = None
+
+
+class Earlier(Struct, frozen=True):
+    """The call that took a key. With no `answer`, it is still `running` or its outcome is not known."""
+
+    call: str
+    same_arguments: bool
+    running: bool
+    answer: Answer | None
+
+
+class Once:
+    def __init__(self, secret: str, store: Store) -> None:
+        self._secret, self._store = secret.encode(), store
+
+    def keyed(self, call: Call, contract: "Contract", given: str | None) -> Keyed | None:
+        """Keys belong to an agent, a subject and a tool, but to no version."""
+        fields = contract.spec.idempotency
+        if not (given or fields):
+            return None
+        args = _canonical(call.args, contract.input.shape)
+        names: list[object] = [given] * bool(given) + [{name: args[name] for name in fields}] * bool(fields)
+        keys = tuple(self._digest(call.agent, call.subject, call.tool, name) for name in names)
+        return Keyed(keys, self._digest(args))
+
+    def leaving(self, call: str, answer: Answer | None) -> list[Claim]:
+        """With no answer, this only wakes the calls that wait for one."""
+        if answer is None:
+            return [Put(_ANSWER + call, None)]
+        nonce = os.urandom(12)
+        sealed = nonce + self._cipher.encrypt(nonce, msgspec.msgpack.encode(answer), call.encode())
+        return [Put(_ANSWER + call, base64.b64encode(sealed).decode())]
+
+    async def earlier(self, key: str, keyed: Keyed, patience: float) -> Earlier | None:
+        """The call that holds a key, once it has ended or `patience` has run out. None if the key is free again."""
+        first = await self._store.read(lambda reader: self._read(reader, key, keyed))
+        if not (first and first.same_arguments and first.running):
+            return first
+        ended = asyncio.ensure_future(self._store.watch(_ANSWER + first.call))
+        try:
+            again = await self._store.read(lambda reader: self._read(reader, key, keyed))  # It may just have ended.
+            if again != first:
+                return again
+            with suppress(TimeoutError):
+                await asyncio.wait_for(ended, patience)
+        finally:
+            ended.cancel()
+        return await self._store.read(lambda reader: self._read(reader, key, keyed))
+
+    async def held_by(self, call: str) -> list[Claim]:
+        """The claims that free a call's keys. Raises `LookupError` if it holds none, or is still running."""
+
+        def read(reader: Reader) -> list[Claim]:
+            held = {_KEY + key: reader.value(_KEY + key) or "" for key in reader.intent(call).get("once", ())}
+            claims: list[Claim] = [Swap(key, value, None) for key, value in held.items() if value.endswith(f":{call}")]
+            if not claims or reader.is_open(call):
+                raise LookupError(
+                    f"the call {call[:40]} {'is still running' if claims else 'holds no idempotency key'}"
+                )
+            return [*claims, Put(_ANSWER + call, None)]
+
+        return await self._store.read(read)
+
+    def _read(self, reader: Reader, key: str, keyed: Keyed) -> Earlier | None:
+        if (held := reader.value(key)) is None:
+            return None
+        digest, _, call = held.partition(":")
+        running = reader.is_open(call)  # Read before the answer, which commits with the outcome.
+        sealed = base64.b64decode(reader.value(_ANSWER + call) or "") if digest == keyed.digest else b""
+        text = self._cipher.decrypt(sealed[:12], sealed[12:], call.encode()) if sealed else None
+        answer = msgspec.msgpack.decode(text, type=Answer) if text else None
+        return Earlier(call, digest == keyed.digest, running and not answer, answer)
+
+    def _digest(self, *parts: object) -> str:
+        return sha256(self._secret + json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+    @cached_property
+    def _cipher(self) -> "AESGCM":
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        return AESGCM(sha256(b"answers\0" + self._secret).digest())
+
+
+def _canonical(value: Any, shape: Shape) -> Any:
+    """One spelling for each value, so that 10.0 for 10, or a UUID in capitals, is no other key."""
+    if isinstance(value, dict):
+        return {key: _canonical(item, shape.field(key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_canonical(item, shape.items) for item in value]
+    if isinstance(value, str) and (formats := shape.said("format")):
+        if "uuid" in formats:
+            return value.lower()
+        with suppress(ValueError):
+            if "date-time" in formats:
+                return repr(datetime.fromisoformat(value.upper()).timestamp())
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,87 @@
+"""Contracts as the catalog has them: as tools, and checked against the servers' tools that they lean on."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from sayso.config.load import Config
+from sayso.config.source import Problem
+from sayso_policies.conditions import suggest, suggest_or_list
+from sayso_policies.rules import is_glob, matches
+from sayso_policies.shapes import Shape
+from sayso_policies.values import EFFECTS, Tool
+
+if TYPE_CHECKING:
+    from sayso.contracts.contract import Contract
+
+
+def as_tool(contract: "Contract", configured: Tool, tools: Mapping[str, Tool]) -> Tool:
+    """`configured` is what `[tools]` makes of its name, which can only make its effect graver."""
+    spec, schema = contract.spec, contract.input.enforced
+    graver = configured.effect_source == "config" and (
+        "effect" not in spec.model_fields_set or EFFECTS.index(configured.effect) > EFFECTS.index(spec.effect)
+    )
+    behind = tools.get(spec.handler.tool or "") if spec.handler else None
+    return replace(
+        configured,
+        effect=configured.effect if graver else spec.effect,
+        effect_source="config" if graver else "contract",
+        kind=behind.kind if behind and configured.kind == "other" else configured.kind,
+        labels=tuple(sorted({*configured.labels, *(behind.labels if behind else ())})),
+        holds=tuple(hold for hold in behind.holds if hold.source == "pin") if behind else (),
+        version=spec.version,
+        # A field with a default is there by the time that a condition reads it.
+        schema=schema | {"required": [*schema.get("required", ()), *contract.input.shape.defaults]},
+        schema_hash=contract.hash,
+    )
+
+
+def doubts(config: Config, tools: Mapping[str, Tool], unseen: list[str]) -> Iterator[Problem]:
+    """They are warnings, since a server can cause most of them by changing."""
+    for contract in config.contracts:
+        spec, policy = contract.spec, config.policy
+        if spec.handler and (name := spec.handler.tool) and name.partition(".")[0] not in unseen:
+            texts = (
+                _misuses(contract, tools[name])
+                if name in tools
+                else [f'there is no tool "{name}"{suggest(name, tools)}']
+            )
+            yield from (contract.problem(("handler", "tool"), text, warning=True) for text in texts)
+        if not ((check := contract.postcondition) and check.tool.partition(".")[0] not in unseen):
+            continue
+        keys, read = ("postcondition", "tool"), tools.get(check.tool)
+        if read is None or read.effect != "read":
+            yield contract.problem(
+                keys, f'"{check.tool}" is not a tool that reads, so no call is confirmed', warning=True
+            )
+            continue
+        for agent in policy.agents.values():
+            if (
+                not agent.watch
+                and policy.laxest(agent, tools[spec.name]) != "deny"
+                and policy.laxest(agent, read) != "allow"
+            ):
+                text = f'the agent "{agent.name}" may not call "{check.tool}", so none of its calls is confirmed'
+                yield contract.problem(keys, text, warning=True)
+    for name, contract in config.contracts.behind.items():
+        for rule in config.policy.rules:
+            hides = rule.then == "deny" and not rule.when and any(map(is_glob, rule.tools))
+            if (
+                rule.then != "allow"
+                and not hides
+                and matches(name, rule.tools)
+                and not matches(contract.spec.name, rule.tools)
+            ):
+                text = f'it does not apply to "{name}" behind the contract "{contract.spec.name}"; name that instead'
+                yield config.rule_places[rule.name].problem("tools", text, warning=True)
+
+
+def _misuses(contract: "Contract", tool: Tool) -> Iterator[str]:
+    assert contract.handler
+    shape, handler = Shape.of(tool.schema), contract.handler
+    fields = {*(handler.args.names if handler.args else contract.input.shape.names), *handler.spec.fixed}
+    for name in sorted(filter(shape.lacks, fields)):
+        yield f'"{tool.name}" has no argument "{name}"{suggest_or_list(name, shape.names)}'
+    for name in sorted(filter(shape.requires, shape.names - fields)):
+        yield f'"{tool.name}" needs "{name}"; add it to the input, or to the handler\'s "fixed"'

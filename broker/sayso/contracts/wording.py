@@ -1,0 +1,21 @@
+"""What agents are told of a contract, in the same words at every door."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sayso.contracts.contract import Contract
+
+# In the output itself, since some clients show the model nothing else.
+FALLBACK_FIELD = "_fallback"
+FALLBACK = "The tool failed. This is its declared stand-in, not real data."
+
+
+def deprecation(contract: "Contract") -> str | None:
+    spec = contract.spec
+    return None if spec.deprecated is None else f"Version {spec.version} is deprecated. {spec.deprecated}".strip()
+
+
+def description(contract: "Contract") -> str:
+    spec = contract.spec
+    errors = ", ".join(f"{code} ({text.rstrip('.')})" if text else code for code, text in spec.errors.items())
+    return "\n\n".join(filter(None, [deprecation(contract), spec.description, errors and f"Errors: {errors}."]))

@@ -1,0 +1,84 @@
+"""Keeping the values of a contract's sensitive fields out of the log: where they stand, and wherever they recur."""
+
+import json
+import re
+from typing import Any
+
+from sayso_policies.arguments import decode
+from sayso_policies.redaction import MASK
+from sayso_policies.shapes import Shape, type_of
+
+_SHORTEST_PART, _SHORTEST_ANYWHERE = 3, 6
+_MOST_PARTS = 200  # Beyond these, values are found only whole, or the time would grow with the square of the size.
+
+
+class Veil:
+    """One for a call and the calls that it makes. It learns the values as it meets them in their fields."""
+
+    def __init__(self) -> None:
+        self._whole: set[str] = set()
+        self._parts: list[str] = []
+
+    def json(self, data: bytes, *shapes: Shape | None) -> bytes:
+        """JSON text without what these shapes mark as sensitive, and without the values met so far."""
+        marks = [shape for shape in shapes if shape]
+        if not (marks or self._whole):
+            return data
+        hidden = value = decode(data.decode(errors="replace"))
+        for shape in marks:
+            hidden = self._fields(hidden, shape)
+        hidden = self._recurrences(hidden)
+        if hidden == value:
+            return data
+        return json.dumps(hidden, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+
+    def text(self, text: str) -> str:
+        if text in self._whole:
+            return MASK
+        for part in self._parts:
+            if part in text and len(part) >= _SHORTEST_ANYWHERE:
+                text = text.replace(part, MASK)
+            elif part in text:
+                text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(part)}(?![A-Za-z0-9])", MASK, text)
+        return text
+
+    def _fields(self, value: Any, shape: Shape) -> Any:
+        """What is out of place is hidden too: a misspelt or misplaced field is as sensitive as the right one."""
+        if value is None:
+            return None
+        if shape.sensitive:
+            self._learn(value)
+            return MASK
+        kind = type_of(value)
+        if kind not in shape.types and ({"object", "array"} & (shape.types | {kind})):
+            return MASK
+        if kind == "array":
+            return [self._fields(item, shape.items) for item in value]
+        if kind != "object":
+            return value
+        return {
+            key: MASK if shape.closed and key not in shape.names else self._fields(item, shape.field(key))
+            for key, item in value.items()
+        }
+
+    def _learn(self, value: Any) -> None:
+        if isinstance(value, dict | list):
+            for item in value.values() if isinstance(value, dict) else value:
+                self._learn(item)
+        elif value not in (None, "", MASK) and not isinstance(value, bool) and (text := str(value)) not in self._whole:
+            self._whole.add(text)
+            if len(text) >= _SHORTEST_PART and len(self._parts) < _MOST_PARTS:
+                forms = {text, repr(text)[1:-1], json.dumps(text)[1:-1]}  # As an exception or a reply may quote it.
+                self._parts = sorted([*self._parts, *forms], key=len, reverse=True)
+
+    def _recurrences(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._key(key): self._recurrences(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._recurrences, value))
+        if isinstance(value, str):
+            return self.text(value)
+        return MASK if len(text := str(value)) >= _SHORTEST_PART and text in self._whole else value
+
+    def _key(self, key: str) -> str:
+        return self.text(key) if len(key) >= _SHORTEST_ANYWHERE else key

@@ -1,0 +1,79 @@
+"""A sensitive value reaches the handler and the agent, and no byte of it reaches the state folder or the output."""
+
+import json
+
+from tests.contracts.shelf import contract, handlers, logged, ran, serve
+from tests.harness import rule, until
+
+CARD, CODE, PHONE = "4111-1111-1111-1111", "made-up-voucher-Z9", "+44 7700 900123"
+HANDLERS = f"""
+def pay(card, how, payer=None):
+    record("pay", card=card)
+    if how == "error": raise sayso.ToolError("DECLINED", f"The card {{card}} was declined.")
+    if how == "exception": raise ValueError(f"bad {{card!r}}")
+    if how == "late": wait_for("late")
+    if how == "wrong": return {{"vouchr": "{CODE}", "note": [card]}}
+    return {{"voucher": "{CODE}", "note": f"paid with {{card}}"}}
+
+def find(number):
+    return {{"echo": number, "phone": "{PHONE}"}}
+"""
+INPUT = '{ card = "string:sensitive", how = "string", "payer?" = [{ name = "string", phone = "string" }] }'
+OUTPUT = '{ voucher = "string:sensitive", note = "string" }'
+BODY = """
+errors = ["DECLINED"]
+sensitive = ["payer.phone"]
+idempotency = ["how"]
+timeout = "300ms"
+postcondition = { tool = "find", args = { number = "args.card" }, when = "result.echo == args.card && result.phone != ''" }
+"""
+
+
+def test_sensitive_fields_are_masked_wherever_they_turn_up(project):
+    handlers(project, HANDLERS)
+    contract(project, "pay", BODY, "2.0.0", "write", INPUT, OUTPUT, "pay")
+    old = 'migrate = { to = "2", input = { card = "args.pan" }, output = { code = "result.voucher" } }\nerrors = ["DECLINED"]'
+    contract(project, "pay", old, "1.0.0", "write", '{ pan = "string", how = "string" }', '{ code = "string" }')
+    contract(
+        project,
+        "find",
+        input='{ number = "string" }',
+        output='{ echo = "string", phone = "string:sensitive" }',
+        python="find",
+    )
+    client = serve(project, rule("no", "deny", 'args.how == "denied" && int(args.card) > 0', "pay")).client()
+
+    given = {"card": CARD, "how": "fine", "payer": [{"name": "Shown", "phone": PHONE}]}
+    first = client.post("pay", given)
+    assert first.json == client.post("pay", given).json == {"voucher": CODE, "note": f"paid with {CARD}"}
+    assert ran(project, "pay") == [{"card": CARD}]
+    row = logged(project, first)
+    assert json.loads(row["input"]) == {
+        "card": "[masked]",
+        "how": "fine",
+        "payer": [{"name": "Shown", "phone": "[masked]"}],
+    }
+    assert json.loads(row["output"]) == {"voucher": "[masked]", "note": "paid with [masked]"}
+
+    codes = [
+        client.call("pay", {"card": CARD, "how": how}).code for how in ("error", "exception", "wrong", "denied", "late")
+    ]
+    assert codes == ["DECLINED", "CONTRACT_VIOLATION", "CONTRACT_VIOLATION", "DENIED", "OUTCOME_UNKNOWN"]
+    (project.folder / "late").touch()
+    until(lambda: project.sql("SELECT 1 FROM events WHERE kind = 'late'"))
+    assert client.post("pay@1", {"pan": CARD, "how": "old"}).json == {"code": CODE}
+    for tool, wrong in [
+        ("pay", {"crad": CARD}),
+        ("pay", {"how": {"card": CARD}}),
+        ("pay", {"payer": PHONE}),
+        ("pay", {"payer": {"phone": PHONE}}),
+        ("pay", f'{{"card": "{CARD}", "card": "{CARD}"}}'.encode()),
+        ("pay@1", {"pan": CARD}),
+        ("pay@7", {"card": CARD}),
+    ]:
+        assert client.post(tool, wrong).status in (404, 422)
+    assert client.post("pay", given, {"X-Sayso-Subject": '{"role": "x"}'}).status == 403
+
+    kept = b"".join(file.read_bytes() for file in [project.folder / "output", *project.log.parent.glob("*.*")])
+    assert b"Shown" in kept
+    assert [value for value in (CARD, CODE, PHONE) if value.encode() in kept] == []
