@@ -18,6 +18,7 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.waits
+	$(BIN)/python -m benchmarks.contracts
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 constraints: .venv/installed-dev

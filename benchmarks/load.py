@@ -39,9 +39,12 @@ class Connection:
     async def call(self, size):
         n = next(_serial)
         text = f"call {n} ".ljust(size, "x")
-        _, result = await self.request("tools/call", {"name": "echo", "arguments": {"text": text, "n": n}})
-        if result.get("isError") or result["content"][0]["text"] != text:
-            raise RuntimeError(f"wrong answer: {str(result)[:300]}")
+        if (echoed := await self.echo({"text": text, "n": n})) != text:
+            raise RuntimeError(f"wrong answer: {str(echoed)[:300]}")
+
+    async def echo(self, arguments):
+        _, result = await self.request("tools/call", {"name": "echo", "arguments": arguments})
+        return result if result.get("isError") else result["content"][0]["text"]
 
     async def close(self):
         self.writer.write(self.head.replace(b"POST", b"DELETE", 1) + b"\r\n")
@@ -57,8 +60,10 @@ class Connection:
         return headers, reply["result"]
 
     async def post(self, message):
-        body = msgspec.json.encode({"jsonrpc": "2.0", **message})
-        self.writer.write(b"%sContent-Length: %d\r\n\r\n%s" % (self.head, len(body), body))
+        return await self.send(self.head, msgspec.json.encode({"jsonrpc": "2.0", **message}))
+
+    async def send(self, head, body):
+        self.writer.write(b"%sContent-Length: %d\r\n\r\n%s" % (head, len(body), body))
         _, *lines = (await self.reader.readuntil(b"\r\n\r\n"))[:-4].split(b"\r\n")
         headers = {name.lower(): value.strip() for name, _, value in (line.partition(b":") for line in lines)}
         if b"transfer-encoding" not in headers:
@@ -70,9 +75,9 @@ class Connection:
         return headers, b"".join(chunks)
 
 
-async def measure(pid, port, path, key, connections, size, seconds):
+async def measure(pid, port, path, key, connections, size, seconds, kind=Connection):
     async with asyncio.timeout(seconds + 90):
-        clients = await asyncio.gather(*(Connection().open(port, path, key) for _ in range(connections)))
+        clients = await asyncio.gather(*(kind().open(port, path, key) for _ in range(connections)))
         warm_up = await _run(clients, size, 0) + await _run(clients, size, 0.5)
         before, _ = usage(pid)
         latencies = await _run(clients, size, seconds)

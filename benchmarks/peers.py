@@ -52,13 +52,13 @@ CASES = (
 )
 
 
-def config(case, port, upstream):
+def config(case, port, upstream, tool="bench.echo"):
     server = f'url = "{upstream}"' if case.server == "http" else f"command = '{BACKEND[0]}'\nargs = ['{BACKEND[1]}']"
     naming = ("has(args.n) && args.n > 1000000000", "args.text.contains('forbidden')", "args.text.matches('^DROP ')")
     others = [(f"other.tool_{n}", f"args.amount > {n}") for n in range(case.rules - len(naming))]
     rules = "".join(
         f'[[rules]]\nname = "rule-{n}"\ntools = ["{tool}"]\nwhen = "{when}"\nthen = "deny"\n'
-        for n, (tool, when) in enumerate([*(("bench.echo", when) for when in naming), *others])
+        for n, (tool, when) in enumerate([*((tool, when) for when in naming), *others])
     )
     return (
         f'listen = "127.0.0.1:{port}"\nstate_dir = "state"\n[agents.load]\nkey = "{KEY}"\n'
@@ -117,12 +117,20 @@ def compare(case, peer_bin, upstream, scratch, options):
             [uvloop.run(measure(pid, port, "/mcp", key, *load)) for pid, port, key in sides]
             for _ in range(options.rounds)
         ]
+    check_log(folder, sum(own.calls for _, own in rounds))
+    return medians(rounds)
+
+
+def check_log(folder, made):
     with closing(sqlite3.connect(folder / "state" / "audit.db")) as db:
         (logged,) = db.execute("SELECT count(*) FROM calls WHERE status = 'ok'").fetchone()
-    if logged != (made := sum(own.calls for _, own in rounds)):
+    if logged != made:
         sys.exit(f"{made} calls were made, and the log has {logged}")
     for file in (folder / "state").glob("audit.*"):
         file.unlink()
+
+
+def medians(rounds):
     return [
         {name: statistics.median(getattr(one, name) for one in side) for name in ("cpu_us", "median_ms", "rss_mb")}
         for side in zip(*rounds, strict=True)
@@ -140,13 +148,18 @@ def sync_ms(folder):
     return statistics.median(times) * 1e3
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def parser_for(description, cases):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3)
-    parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)), help="rows to run, from 0")
-    parser.add_argument("--peers", type=Path, help="keep the peers' environments in this folder")
+    parser.add_argument("--cases", type=int, nargs="+", default=range(len(cases)), help="rows to run, from 0")
     parser.add_argument("--scratch", type=Path, default=Path.cwd(), help="where the log goes: use a real disk")
+    return parser
+
+
+def main():
+    parser = parser_for(__doc__, CASES)
+    parser.add_argument("--peers", type=Path, help="keep the peers' environments in this folder")
     options = parser.parse_args()
     missed = False
     with ExitStack() as stack:

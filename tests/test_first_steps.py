@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -13,8 +14,10 @@ UV = [sys.executable, "-m", "uv", "-q"]
 
 
 def check_demo(output):
-    for part in ("< Ship on Friday.", "< DENIED", "< APPROVAL_PENDING", "payroll.txt, todo.txt", "(3 calls): no edit"):
+    for part in ("< Ship on Friday.", "< DENIED", "< APPROVAL_PENDING", "payroll.txt, todo.txt", "(7 calls): no edit"):
         assert part in output
+    assert "[amount_cents] expected a whole number" in output and '"result.refunded_cents": 500' in output
+    assert len(ids := re.findall(r'"refund_id":"(.*?)"', output)) == 2 and ids[0] == ids[1]
     assert len(output.splitlines()) <= 40
 
 

@@ -15,7 +15,7 @@ _STRETCHES_AT_ONCE = 32
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 _SCHEMA_PRAGMAS = {"table_info", "table_xinfo", "table_list", "index_list", "index_info"}
 _IN_BODIES = ("code", "handler_hash", "runs_as", "repeats")
-_IN_NOTES = ("facts", "extras", "given", "mismatch", "returned", "told", "evidence")
+_IN_NOTES = ("facts", "extras", "given", "mismatch", "returned", "told", "evidence", "attempts")
 _LAST = "\U0010ffff"
 
 

@@ -5,7 +5,7 @@ if TYPE_CHECKING:
     from sayso.api import Context, ToolError, context, contract
 
 __all__ = ["Context", "ToolError", "context", "contract"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> object:

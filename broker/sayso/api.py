@@ -36,13 +36,13 @@ class Declaration(NamedTuple):
     line: int
 
 
-running: ContextVar[Context] = ContextVar("sayso")
+running: ContextVar[Callable[[], Context]] = ContextVar("sayso")
 
 
 def context() -> Context:
     if (found := running.get(None)) is None:
         raise LookupError("sayso.context() works only inside a handler that Sayso has called")
-    return found
+    return found()
 
 
 def contract(*bare: object, **keys: Any) -> Callable[[_F], _F]:

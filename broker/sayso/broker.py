@@ -126,6 +126,8 @@ class Broker:
 
     async def release(self, call: str, by: str) -> None:
         """Free a call's idempotency keys, so that a repeat of it runs. Raises `LookupError` if it holds none."""
+        if self.journal.awaits(call):
+            raise LookupError(f"the call {call} is still running")
         if isinstance(
             await self.journal.note("release", {"call": call, "by": by}, await self.once.held_by(call)), Conflict
         ):

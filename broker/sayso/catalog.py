@@ -75,6 +75,8 @@ class Catalog:
         self._offered: dict[str, frozenset[str]] = {}
         self._aliases = {alias: name for name, alias in self.exposed.items()}
         self.problems = list(self._check())
+        by_version = {(tool.name, tool.version): tool for tools in self._versions.values() for tool in tools}
+        self._by_contract = {one: by_version[one.spec.name, one.runs_as.spec.version] for one in self.contracts}
         self.errors = [problem for problem in self.problems if problem.severity == "error"]
 
     def resolve(self, spelling: str) -> Tool | None:
@@ -82,11 +84,7 @@ class Catalog:
 
     def tool_of(self, contract: "Contract") -> Tool:
         """What the policy decides on: the version whose handler would run."""
-        spec = contract.runs_as.spec
-        for tool in self._versions[spec.name]:
-            if tool.version == spec.version:
-                return tool
-        raise KeyError(contract)
+        return self._by_contract[contract]
 
     def offered(self, agent: str) -> frozenset[str]:
         """The tools to list for an agent: all but those that it could never call."""

@@ -71,7 +71,7 @@ class Journal:
         self._redactor = redactor
         self._owed: list[Ending] = []
         self._open = 0  # Calls with an intent and no outcome, other than those in `_owed`.
-        self._late: set[asyncio.Task[None]] = set()
+        self._late: dict[str, asyncio.Task[None]] = {}  # By call.
 
     async def open(
         self, judged: Judgement, session: Session, extras: bytes | None, began: float, keyed: Keyed | None
@@ -110,16 +110,20 @@ class Journal:
     def late(self, judged: Judgement, ending: Awaitable[tuple[Result, Sequence[Claim]] | None]) -> None:
         """Log what a handler comes to after its call has been answered without it."""
 
-        async def write(began: float) -> None:
+        async def write() -> None:
             if ended := await ending:
                 result, claims = ended
                 logged = self.masked(result.record or Record(result.content), judged.veil)
-                event = self.outcome(judged.call.id, result, perf_counter() - began, logged)
+                event = self.outcome(judged.call.id, result, None, logged)
                 self._owed.append((replace(event, kind="late"), claims))
                 await self.catch_up()
 
-        self._late.add(task := asyncio.create_task(write(perf_counter())))
-        task.add_done_callback(self._late.discard)
+        self._late[judged.call.id] = task = asyncio.create_task(write())
+        task.add_done_callback(lambda _: self._late.pop(judged.call.id))
+
+    def awaits(self, call: str) -> bool:
+        """Whether a call that has been answered is still running."""
+        return call in self._late
 
     def masked(self, record: Record, veil: Veil | None) -> Record:
         """The same record if there was nothing to hide."""

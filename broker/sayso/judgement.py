@@ -87,20 +87,22 @@ class Judging:
 
     async def _judge(self, call: Call, caller: Caller, session: Session) -> Judgement | Unfit:
         current, asked, major = self._current, call.input, None
-        if call.version is None and self._resolve(call) is None and (down := await self._locate(call.tool)):
-            return unfit(call, None, "input", "server-unseen", Refusal("UNAVAILABLE", down, "upstream"))
-        policy, catalog, found = (
-            current.config.policy,
-            current.catalog,
-            self._resolve(call),
-        )  # One snapshot, to the end.
+        if (found := self._resolve(call)) is None and call.version is None:
+            if down := await self._locate(call.tool):
+                return unfit(call, None, "input", "server-unseen", Refusal("UNAVAILABLE", down, "upstream"))
+            found = self._resolve(call)
+        policy, catalog = current.config.policy, current.catalog  # One snapshot, to the end.
         if found and found.version:
-            major = await current.showings.major(call.agent, caller.viewers, catalog.contracts, found.name)
+            if (majors := current.showings.settled(call.agent, caller.viewers, catalog.contracts)) is None:
+                majors = await current.showings.settle(call.agent, caller.viewers, catalog.contracts)
+            major = majors.get(found.name)
         admitted = admit(policy, catalog, found, call, major, checking=caller.checking)
         if isinstance(admitted, Unfit):
             return admitted
         call, facts, contract = admitted.call, admitted.facts, admitted.contract
-        keyed = current.once.keyed(call, contract.runs_as, caller.idempotency_key) if contract else None
+        keyed = None
+        if contract and (caller.idempotency_key or contract.runs_as.spec.idempotency):
+            keyed = current.once.keyed(call, contract.runs_as, caller.idempotency_key)
         if (tool := facts.tool).effect != "read":
             call = replace(call, key=current.repeats.key(call))
             harmless = keyed or (contract and contract.runs_as.spec.idempotent)  # To repeat it cannot act twice.
@@ -112,7 +114,9 @@ class Judging:
             facts = replace(
                 facts, gathered={**facts.gathered, **gather(decision.names, session.history, caller.headers)}
             )
-        logged, veil = _veiled(asked, caller, (contract,), call.input) if contract else _veiled(asked, caller, ())
+        logged, veil = asked, None
+        if caller.veil or (contract and contract.needs_veil):
+            logged, veil = _veiled(asked, caller, (contract,) if contract else (), call.input)
         if decision.verdict != "allow":
             return Judgement(call, policy.hash, facts, decision, refusal_for(decision), asked, logged, veil, contract)
         # Counted at once, so that calls running side by side each see the ones before them.
@@ -137,7 +141,7 @@ def _veiled(
     asked: bytes, caller: Caller, contracts: "Sequence[Contract]", completed: bytes | None = None
 ) -> tuple[bytes, Veil | None]:
     """The arguments for the log, and the veil over the rest of the call if anything in it is sensitive."""
-    if caller.veil is None and not (contracts and any(contract.needs_veil for contract in contracts)):
+    if caller.veil is None and not any(contract.needs_veil for contract in contracts):
         return asked, None
     veil = caller.veil or Veil()
     if completed is not None and completed is not asked:

@@ -1,6 +1,7 @@
 """The pipeline: every call at every door is authorized, dispatched and settled here."""
 
 import logging
+from collections.abc import Sequence
 from functools import cached_property
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from sayso.journal import Ending, Journal
 from sayso.judgement import Current, Judgement, Judging
 from sayso.ports import CANCELLED, CANCELLED_UNSENT, Caller, Record, Refusal, Result, Target, Tools, Tracer
 from sayso.sessions import Session
-from sayso_audit.store import Conflict, Swap
+from sayso_audit.store import Claim, Conflict, Swap
 from sayso_policies.values import Call
 
 if TYPE_CHECKING:
@@ -97,9 +98,10 @@ class Pipeline:
         def ending(logged: Record | None = None) -> Ending:
             # A client that timed out will retry, and cannot know that the call may have acted.
             unsure = result is CANCELLED or (result.refusal and result.status != "refused")
-            claims = self._current.repeats.doubt(call.key) if call.key and unsure else ()
-            keys = run.claims(result, recorded=logged is not None) if run else ()
-            return self._journal.outcome(call.id, result, perf_counter() - ticket.began, logged), (*claims, *keys)
+            claims: Sequence[Claim] = self._current.repeats.doubt(call.key) if call.key and unsure else ()
+            if run and ticket.judged.keyed:
+                claims = [*claims, *run.claims(result, recorded=logged is not None)]
+            return self._journal.outcome(call.id, result, perf_counter() - ticket.began, logged), claims
 
         def withheld(cause: str) -> Ending:
             nonlocal result
@@ -116,12 +118,16 @@ class Pipeline:
     def _contracts(self) -> "Services":
         from sayso.contracts.evidence import Inspector
         from sayso.contracts.running import Services
+        from sayso.contracts.trying import Trier
 
-        inspector = Inspector(self.run, self._handlers.output_of)
-        current = self._current
-        return Services(
-            self._handlers, current.once, inspector, self._journal.late, lambda: current.config.settings.bounds
-        )
+        trier = Trier(self._handlers, lambda: self._current.config.settings.bounds)
+        return Services(trier, self._current.once, Inspector(self._check, self._handlers.output_of), self._journal.late)
+
+    async def _check(self, call: Call, caller: Caller) -> Result:
+        if self._tracer is None:
+            return await self.run(call, caller)
+        with self._tracer.span(f"execute_tool {call.tool}", {"gen_ai.operation.name": "execute_tool"}):
+            return await self.run(call, caller)
 
     def _annotate(self, judged: Judgement, session: Session) -> None:
         assert self._tracer

@@ -79,7 +79,7 @@ class Refusal(Struct, frozen=True):
         )
 
 
-class Receipt(Struct, frozen=True):
+class Receipt(Struct, frozen=True, gc=False):
     """What a contract's result says of itself. `operation` is the id of the call that ran, which a `repeat` did not."""
 
     operation: str
@@ -90,7 +90,7 @@ class Receipt(Struct, frozen=True):
     deprecation: str | None = None
 
 
-class Record(Struct, frozen=True):
+class Record(Struct, frozen=True, gc=False):
     """What the log keeps of a result, where that is not simply its content. Both are JSON text."""
 
     content: bytes
@@ -135,9 +135,9 @@ class Caller:
         """The same party, for a call that Sayso makes on its behalf and that goes on if it leaves."""
         return Caller(self.headers)
 
-    def for_check(self) -> "Caller":
+    def for_check(self, veil: Veil | None) -> "Caller":
         other = self.detached()
-        other.checking, other.veil = True, self.veil
+        other.checking, other.veil = True, veil
         return other
 
     def leave(self) -> None:

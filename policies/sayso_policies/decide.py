@@ -70,7 +70,7 @@ def _conclude(
 
 def _evaluate(condition: Condition, plan: Plan, call: Call, variables: dict[str, Any]) -> bool | Failure:
     args = call.args
-    for path in condition.arguments:
+    for path in condition.arguments if not plan.vetted or b"\\u0000" in call.input else ():
         if problem := misread(args, plan.shape, path):
             return Failure(problem)
     # CEL copies what it is given, so it gets only the arguments that this condition reads.

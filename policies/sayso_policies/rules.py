@@ -56,6 +56,10 @@ class Group(Struct, frozen=True):
     rules: tuple[Rule, ...]
 
 
+def _closed_along(shape: Shape, steps: Sequence[str | None]) -> bool:
+    return not steps or (shape.closed and _closed_along(shape.child(steps[0]), steps[1:]))
+
+
 class Plan:
     """The rules in scope for one agent's calls to one tool, ready to run."""
 
@@ -65,6 +69,9 @@ class Plan:
         self.shape = Shape.of(tool.schema)
         variables = {str(path[0]) for rule in rules if rule.when for path in rule.when.reads}
         self.needs = frozenset(variables & GATHERED.keys())
+        # A contract has already refused all that could be misread, but for a NUL and for keys that it leaves open.
+        paths = (path for rule in rules if rule.when for path in rule.when.arguments)
+        self.vetted = tool.version is not None and all(_closed_along(self.shape, path[1:]) for path in paths)
         self.given = sorted(variables - self.needs - {"args"})
         # Most calls match no tightening rule, so these are tried together first.
         screened = [rule for rule in rules if rule.when and rule.then != "allow"]

@@ -11,6 +11,8 @@ import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
+from tests.contracts import shelf
+from tests.contracts.service import service as http_service
 from tests.harness import KEY, TESTS, free_port, rule, scripted, until
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -113,6 +115,23 @@ def test_one_trace_runs_from_the_client_through_sayso_into_the_server(project, r
         assert inbound.items() >= (expected | {"sayso.decision": "allow", "sayso.rules": ["sums"]}).items()
         assert outbound.items() >= (expected | {"network.transport": "pipe"}).items()
         assert "gen_ai.tool.call.arguments" not in inbound
+
+
+def test_a_contracts_trace_runs_through_its_service_and_its_check_without_what_is_sensitive(project, receiver):
+    with http_service() as api:
+        shelf.contract(project, "look", f'handler = {{ http = "GET {api.url}/" }}', input='{ card = "string" }')
+        check = 'postcondition = { tool = "look", args = { card = "args.card" }, when = "size(result) == 0" }'
+        body = f'handler = {{ http = "POST {api.url}/" }}\n{check}'
+        shelf.contract(project, "pay", body, effect="write", input='{ card = "string:sensitive" }')
+        shelf.serve(project, f'[tracing]\nendpoint = "{receiver.url}"\npayloads = true\n')
+        assert project.client().post("pay", {"card": "4111-1111"}, {"traceparent": TRACEPARENT}).status == 200
+    project.stop()
+    (pay,), (post,), (look,), (get,) = map(receiver.named, ("execute_tool pay", "POST", "execute_tool look", "GET"))
+    parents = [span.parent_span_id for span in (pay, post, look, get)]
+    assert parents == [bytes.fromhex(PARENT), pay.span_id, pay.span_id, look.span_id]
+    assert api.seen[0].headers["traceparent"].startswith(f"00-{TRACE}-{post.span_id.hex()}")
+    assert [attributes(span)["sayso.call.id"] for span in (pay, look)] == [call["id"] for call in project.calls()]
+    assert attributes(pay)["gen_ai.tool.call.arguments"] == '{"card":"[masked]"}' and b"4111-1111" not in receiver.raw
 
 
 def test_the_config_turns_it_on_and_payloads_are_masked(project, receiver):

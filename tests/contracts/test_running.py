@@ -111,7 +111,9 @@ def shop(shared_project):
     )
     contract(project, "designed")
     (project.folder / "contracts/typed.py").write_text(TYPED)
-    rules = rule("many", "deny", "args.seats > 5", "book") + rule("unseen", "deny", 'args.key == "unseen"', "stored")
+    rules = rule("many", "deny", "args.seats > 5", "book") + rule(
+        "unseen", "deny", 'args.key.endsWith("unseen")', "stored"
+    )
     return serve(project, scripted() + rules)
 
 
@@ -179,6 +181,14 @@ def test_what_breaks_the_contract_reaches_the_log_and_not_the_agent(shop, tool, 
     assert (row["status"], row["fault"], json.loads(row["told"])) == ("error", "contract", reply.json)
     assert {"missing": "{}", "nan": "float", "object": "object"}.get(how, "inner-detail") in row["output"]
     assert shop.client().call(tool, {"how": how}).code == "APPROVAL_PENDING"
+
+
+def test_a_condition_does_not_stop_reading_at_a_nul(shop):
+    assert [shop.client().call("stored", {"key": key}).code for key in ("a-unseen", "a\0-unseen", "a")] == [
+        "DENIED",
+        "DENIED",
+        "ok",
+    ]
 
 
 def test_a_declared_error_and_a_null_for_an_absent_field_break_nothing(shop):

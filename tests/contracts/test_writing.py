@@ -7,7 +7,8 @@ import pytest
 
 from sayso.config.load import load
 from sayso.config.source import ConfigError
-from sayso.contracts.fitting import Side
+from sayso.contracts.fitting import Side, compiled
+from sayso.contracts.keywords import vetted
 from sayso.contracts.notation import fields_of, schema_of
 from sayso.contracts.settings import Mistake
 from tests.contracts.shelf import TOP, handlers
@@ -78,7 +79,8 @@ def test_any_notation_is_a_schema_or_a_mistake():
 
     for _ in range(3000):
         try:
-            schemas += Side(schema_of({"f": spec(0)}, ("input",))).enforced["type"] == "object"
+            compiled(whole := vetted(schema_of({"f": spec(0)}, ("input",)), ()), ())
+            schemas += Side(whole).enforced["type"] == "object"
         except Mistake as mistake:
             assert mistake.text
     assert schemas > 500

@@ -164,7 +164,7 @@ class Importer:
                 if "text/event-stream" in content:
                     draft.note("its answer as a stream")
                 shapes.append(converter.as_output(self._node(content[kind]).get("schema", {})))
-            elif any(kind.startswith("text/") or "xml" in kind for kind in content):
+            elif any(kind.startswith("text/") or "xml" in kind for kind in content.keys() - {"text/event-stream"}):
                 shapes.append({"type": "object", "properties": {"text": {"type": "string"}}})
             elif content:
                 raise Inexpressible(f"its answer is {' or '.join(content)}")

@@ -30,13 +30,14 @@ class Requests:
         self._pool = client.connection_pool()
 
     async def send(self, attempt: Attempt) -> Reply:
-        contract, spec = attempt.contract.spec, attempt.contract.spec.handler
-        assert spec
+        contract, handler = attempt.contract.spec, attempt.contract.handler
+        assert handler
+        spec = handler.spec
         try:
-            request = request_for(spec, attempt.fields)
+            request = request_for(handler, attempt.fields)
         except Unconvertible as error:
             return Reply("unfit", misfits=error.misfits)
-        ours = {"Accept": "application/json", "User-Agent": f"sayso/{__version__}"}
+        ours = {"Accept": "application/json, */*;q=0.5", "User-Agent": f"sayso/{__version__}"}
         if contract.effect != "read" and (
             contract.idempotent or contract.idempotency or attempt.caller.idempotency_key
         ):

@@ -1,8 +1,10 @@
 """Python handlers. None runs on the broker's event loop: even an `async def` may block."""
 
 import asyncio
+import contextvars
 import inspect
 import json
+import operator
 import threading
 import traceback
 from collections.abc import Awaitable, Callable
@@ -25,49 +27,51 @@ class Functions:
 
     def __init__(self, bounds: Callable[[], Bounds]) -> None:
         self._bounds = bounds
-        self._home = Mailbox(asyncio.get_running_loop())
-        self._pools: dict[str, Pool] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._home: Mailbox[tuple[Attempt, Reply]] = Mailbox(
+            asyncio.get_running_loop(), lambda ended: ended[0].finish(ended[1])
+        )
+        self._pools: dict[str, Pool[Attempt]] = {}
+        self._tasks: dict[Attempt, asyncio.Task[None]] = {}
 
     def start(self, attempt: Attempt, function: "Function") -> None:
         name = attempt.contract.spec.name
         if function.is_async:
-            self._coroutines.post(partial(self._run, attempt, function, self._spawn))
+            self._coroutines.post(partial(self._run, attempt))
             return
         if name not in self._pools:
-            self._pools[name] = Pool(f"sayso-{name}", lambda: self._bounds().handlers)
-        self._pools[name].submit(partial(self._run, attempt, function, self._hand_over))
+            self._pools[name] = Pool(f"sayso-{name}", self._run, lambda: self._bounds().handlers)
+        self._pools[name].submit(attempt)
 
-    def _run(self, attempt: Attempt, function: "Function", awaiting: Callable[[Attempt, Awaitable[Any]], None]) -> None:
+    def _run(self, attempt: Attempt) -> None:
+        handler = attempt.contract.handler
+        assert handler and handler.function
+        function = handler.function
         if not attempt.begin():
             return
         try:
-            api.running.set(_context(attempt))
+            api.running.set(attempt.context)
             value = function.call(**function.arguments(attempt.fields))
-            if type(value) is not dict and inspect.isawaitable(value):
-                awaiting(attempt, value)
-                return
-            reply = self._returned(value)
+            if function.is_async:
+                self._spawn(attempt, value)
+            elif type(value) is not dict and inspect.isawaitable(value):  # A plain decorator hides an `async def`.
+                self._coroutines.post(partial(contextvars.copy_context().run, self._spawn, attempt, value))
+            else:
+                self._home.post((attempt, self._returned(value)))
         except BaseException as error:  # noqa: BLE001  The boundary with the user's code, which may even exit.
-            reply = _raised(error)
-        self._home.post(partial(attempt.finish, reply))
-
-    def _hand_over(self, attempt: Attempt, value: Awaitable[Any]) -> None:
-        """A plain decorator around an `async def` hides what it is until it has been called."""
-        self._home.post(lambda: self._coroutines.post(partial(self._spawn, attempt, value)))
+            self._home.post((attempt, _raised(error)))
 
     def _spawn(self, attempt: Attempt, value: Awaitable[Any]) -> None:
-        async def wait() -> None:
-            attempt.stop = partial(self._coroutines.post, task.cancel)
-            try:
-                api.running.set(_context(attempt))
-                reply = self._returned(await value)
-            except BaseException as error:  # noqa: BLE001  The same boundary.
-                reply = Reply("lost", why="it was cancelled") if task.cancelling() else _raised(error)
-            self._tasks.discard(task)
-            self._home.post(partial(attempt.finish, reply))
+        self._tasks[attempt] = task = self._loop.create_task(self._wait(attempt, value))
+        if attempt.contract.spec.effect == "read":
+            attempt.stop = partial(self._loop.call_soon_threadsafe, task.cancel)
 
-        self._tasks.add(task := asyncio.get_running_loop().create_task(wait()))
+    async def _wait(self, attempt: Attempt, value: Awaitable[Any]) -> None:
+        try:
+            reply = self._returned(await value)
+        except BaseException as error:  # noqa: BLE001  The same boundary.
+            reply = Reply("lost", why="it was cancelled") if self._tasks[attempt].cancelling() else _raised(error)
+        del self._tasks[attempt]
+        self._home.post((attempt, reply))
 
     def _returned(self, value: Any) -> Reply:
         try:
@@ -79,10 +83,10 @@ class Functions:
             return Reply("broke", _text({"unencodable": str(error)}), "its result is not JSON")
         if len(body) > (most := self._bounds().message_size):
             return Reply("broke", _text({"bytes": len(body)}), f"its result is larger than {most:,} bytes")
-        return Reply("returned", body)
+        return Reply("returned", body, value=plain)
 
     @cached_property
-    def _coroutines(self) -> Mailbox:
+    def _coroutines(self) -> Mailbox[Callable[[], object]]:
         import uvloop
 
         def run() -> None:
@@ -93,14 +97,9 @@ class Functions:
                 except (SystemExit, KeyboardInterrupt):
                     continue
 
-        loop = uvloop.new_event_loop()
+        loop = self._loop = uvloop.new_event_loop()
         threading.Thread(target=run, name="sayso-coroutines", daemon=True).start()
-        return Mailbox(loop)
-
-
-def _context(attempt: Attempt) -> api.Context:
-    call = attempt.call
-    return api.Context(attempt.operation, call.agent, dict(call.subject), call.session, attempt.contract.spec.version)
+        return Mailbox(loop, operator.call)
 
 
 def _plain(value: Any) -> Any:

@@ -9,7 +9,8 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from sayso.contracts.attempts import Unconvertible
-from sayso.contracts.settings import PLACEHOLDER, HandlerSettings
+from sayso.contracts.contract import Handler
+from sayso.contracts.settings import PLACEHOLDER
 from sayso.ports import Misfit
 
 _WRITTEN = "%/:=&?~+!$,;'@()*[]"  # What the contract's author may have meant as it stands.
@@ -23,15 +24,17 @@ class Outgoing(NamedTuple):
     body: bytes | None
 
 
-def request_for(spec: HandlerSettings, fields: Mapping[str, Any]) -> Outgoing:
+def request_for(handler: Handler, fields: Mapping[str, Any]) -> Outgoing:
     """Raises `Unconvertible` for a value that would change the request's meaning."""
+    spec = handler.spec
     method, _, template = (spec.http or "").partition(" ")
     pieces = PLACEHOLDER.split(template)
     url, headers = "", {}
     query: list[tuple[str, str]] = []
     for index, piece in enumerate(pieces):
         url += quote(piece, _WRITTEN) if index % 2 == 0 else _segment(piece, fields.get(piece), in_path="?" not in url)
-    body: Any = None if method in _NO_BODY or "body" in spec.send.values() else {}
+    has_members = method not in _NO_BODY and handler.fields.union(fields).difference(spec.send, pieces[1::2])
+    body: Any = {} if has_members else None
     for name, value in fields.items():
         place, _, called = spec.send.get(
             name, "" if name in pieces[1::2] else "query" if body is None else "member"

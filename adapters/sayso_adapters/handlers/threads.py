@@ -1,7 +1,7 @@
 """Threads for functions that may block, and the way back to the event loop.
 
-A hand-over between threads costs more than most of a call, so a burst of work shares one. A worker wakes the next only
-while work is left, and that one gets to run only if the first blocks.
+A hand-over between threads costs more than most of a call, so a burst of quick jobs shares one. More threads join in
+as soon as a job has been seen to take its time.
 """
 
 import asyncio
@@ -9,20 +9,23 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from time import perf_counter
+from typing import Generic, TypeVar
 
-Job = Callable[[], object]
+_T = TypeVar("_T")
 _IDLE_SECONDS = 60.0
+_QUICK_SECONDS, _STUCK_SECONDS = 0.0002, 0.002
 
 
-class Mailbox:
-    """Runs jobs on a loop, whichever thread they come from."""
+class Mailbox(Generic[_T]):
+    """Hands items to `take` on a loop, whichever thread they come from."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop, self._rung = loop, False
-        self._jobs: deque[Job] = deque()
+    def __init__(self, loop: asyncio.AbstractEventLoop, take: Callable[[_T], object]) -> None:
+        self._loop, self._take, self._rung = loop, take, False
+        self._items: deque[_T] = deque()
 
-    def post(self, job: Job) -> None:
-        self._jobs.append(job)
+    def post(self, item: _T) -> None:
+        self._items.append(item)
         if not self._rung:
             self._rung = True
             with suppress(RuntimeError):  # The broker has stopped.
@@ -30,30 +33,46 @@ class Mailbox:
 
     def _empty(self) -> None:
         self._rung = False
-        while self._jobs:
-            self._jobs.popleft()()
+        while self._items:
+            self._take(self._items.popleft())
 
 
-class Pool:
-    """Up to `most` threads, which do not keep the process alive: one may never return."""
+class Pool(Generic[_T]):
+    """Hands jobs to `work` on up to `most` threads, which do not keep the process alive: one may never return."""
 
-    def __init__(self, name: str, most: Callable[[], int]) -> None:
-        self._name, self._most = name, most
-        self._jobs: deque[Job] = deque()
+    def __init__(self, name: str, work: Callable[[_T], object], most: Callable[[], int]) -> None:
+        self._name, self._work, self._most = name, work, most
+        self._loop = asyncio.get_running_loop()
+        self._jobs: deque[_T] = deque()
         self._lock = threading.Lock()
         self._sleepers: list[threading.Lock] = []
         self._threads = 0
-        self._waking = self._planned = False
+        self._waking = self._planned = self._watching = self._quick = False
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: _T) -> None:
         self._jobs.append(job)
         if not self._planned:
             self._planned = True
-            asyncio.get_running_loop().call_soon(self._after_burst)
+            self._loop.call_soon(self._after_burst)
 
     def _after_burst(self) -> None:
         self._planned = False
         self._wake()
+        self._watch()
+
+    def _watch(self) -> None:
+        if self._jobs and not self._watching:
+            self._watching = True
+            self._loop.call_later(_STUCK_SECONDS, self._look)
+
+    def _look(self) -> None:
+        """Jobs that are still waiting may be behind one that is not quick after all."""
+        self._watching = False
+        if self._jobs and not self._planned:
+            self._quick = False
+            self._wake()
+        if self._sleepers or self._threads < self._most():  # Or else each thread takes a job when it is free.
+            self._watch()
 
     def _wake(self) -> None:
         with self._lock:
@@ -64,10 +83,10 @@ class Pool:
                 self._sleepers.pop().release()
             elif self._threads < self._most():
                 with suppress(RuntimeError):  # The system has no more threads, so the jobs wait.
-                    threading.Thread(target=self._work, name=self._name, daemon=True).start()
+                    threading.Thread(target=self._live, name=self._name, daemon=True).start()
                     self._waking, self._threads = True, self._threads + 1
 
-    def _work(self) -> None:
+    def _live(self) -> None:
         bell = threading.Lock()
         bell.acquire()
         while True:
@@ -83,12 +102,18 @@ class Pool:
                 bell.acquire()
 
     def _drain(self, bell: threading.Lock) -> None:
+        jobs = self._jobs
         while True:
-            with self._lock:
-                if not self._jobs:
-                    self._sleepers.append(bell)
-                    return
-                job = self._jobs.popleft()
-            if self._jobs and not self._waking:
+            try:
+                job = jobs.popleft()
+            except IndexError:
+                with self._lock:
+                    if not jobs:
+                        self._sleepers.append(bell)
+                        return
+                continue
+            if jobs and not (self._quick or self._waking):
                 self._wake()
-            job()
+            began = perf_counter()
+            self._work(job)
+            self._quick = perf_counter() - began < _QUICK_SECONDS

@@ -1,13 +1,12 @@
 """The contracts that an agent may call, as an OpenAPI 3.1 document."""
 
-from copy import deepcopy
 from typing import Any
 
 from sayso import __version__
 from sayso.catalog import Catalog
 from sayso.contracts import wording
 from sayso.contracts.contract import Contract
-from sayso.contracts.keywords import Schema, everything
+from sayso.contracts.keywords import Schema, copied, everything
 from sayso_adapters.rest.door import DECLARED_ERROR, STATUS
 
 _TEXT = {"type": "string"}
@@ -82,7 +81,7 @@ def _operation(contract: Contract, schemas: dict[str, Schema]) -> dict[str, Any]
 def _component(name: str, schema: Schema, schemas: dict[str, Schema]) -> Schema:
     """A schema's own references begin at its root, which is now below the document's."""
     place = f"#/components/schemas/{name}"
-    schemas[name] = deepcopy(schema)
+    schemas[name] = copied(schema)
     for _, part in everything(schemas[name]):
         if "$ref" in part:
             part["$ref"] = place + part["$ref"][1:]

@@ -114,7 +114,9 @@ def load(
     problems += shelf.problems
 
     lacking: dict[str, str] = {}
-    for use in variables.missing:
+    # Many handlers share a credential, and one warning of it is enough.
+    firsts = {use.name: use for use in reversed(variables.missing) if use.keys[0] == "handler"}
+    for use in (use for use in variables.missing if use.keys[0] != "handler" or firsts[use.name] is use):
         if use.keys[0] == "servers":
             lacking.setdefault(str(use.keys[1]), use.name)
         is_key = use.keys[0] in ("operator_key", "tracing") or use.keys[::2] == ("agents", "key")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec import Struct
 
+from sayso.api import Context
 from sayso.ports import Caller, Misfit, Result
 from sayso_policies.values import Call
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from sayso.contracts.contract import Contract
 
 
-class Reply(Struct, frozen=True):
+class Reply(Struct, frozen=True, gc=False):
     """What came of one attempt. `body` is the JSON of what came back, and `why` is fit for the agent.
 
     `returned`: an output, not yet checked. `failed`: an error with a `code`, perhaps not a declared one. `broke`:
@@ -27,6 +28,12 @@ class Reply(Struct, frozen=True):
     code: str | None = None
     misfits: tuple[Misfit, ...] = ()
     again: float | None = None
+    attempts: int = 1
+    value: Any = None  # The body, parsed, where that is at hand.
+
+
+class Unworkable(Exception):
+    """A formula has no value for this call."""
 
 
 class Unconvertible(Exception):
@@ -49,6 +56,10 @@ class Attempt:
         self.late: Callable[[Reply], None] | None = None
         self.stop: Callable[[], object] | None = None  # Set by a handler that can be cancelled.
         self._unclaimed = [True]
+
+    def context(self) -> Context:
+        call = self.call
+        return Context(self.operation, call.agent, dict(call.subject), call.session, self.contract.spec.version)
 
     def begin(self) -> bool:
         """Whether the handler may start. Any thread may ask, and only one is ever told yes."""

@@ -16,7 +16,7 @@ from sayso.config.validate import validate
 from sayso.config.variables import Variables
 from sayso.contracts.code import Code
 from sayso.contracts.contract import Contract, Handler
-from sayso.contracts.fitting import Side
+from sayso.contracts.fitting import Side, compiled
 from sayso.contracts.formulas import ANY, Mapper
 from sayso.contracts.functions import Function
 from sayso.contracts.keywords import Schema, mark, secrets_of, vetted
@@ -66,14 +66,14 @@ def build(source: Source, variables: Variables) -> Contract:
         whole, output = (vetted(schema_of(getattr(spec, side), (side,)), (side,)) for side in ("input", "output"))
         if whole.keys().isdisjoint(("$ref", "allOf", "anyOf", "oneOf")) or spec.bind:
             whole.setdefault("properties", {})
-        Side(whole, ("input",)).check_defaults()
-        Side(output, ("output",))
+        compiled(whole, ("input",))  # What follows takes the schemas to be valid.
+        compiled(output, ("output",))
         _bind(whole, spec)
         for path in spec.sensitive:
             if not mark(whole, path) | mark(output, path):
                 names = {*whole.get("properties", ()), *output.get("properties", ())}
                 raise Mistake(("sensitive",), f'names "{path}", which is not a field{suggest_or_list(path, names)}')
-        input = Side(whole)
+        (input := Side(whole, ("input",))).check_defaults()
         offered = Side(without(whole, spec.bind)) if spec.bind else input
         fallback = None if spec.fallback is None else msgspec.json.encode(spec.fallback)
         contract = Contract(spec, source, input, offered, Side(output), fallback, secrets_of(whole), secrets_of(output))
@@ -127,7 +127,9 @@ def handler_of(contract: Contract, found: Callable[..., Any] | None, code: Code,
         written = written | named | {"files": files}
     elif spec.http:
         _check_request(spec, contract, fields)
-    return Handler(spec, args, output, function, msgspec.json.encode(written, order="sorted"), lacking)
+    return Handler(
+        spec, frozenset(fields), args, output, function, msgspec.json.encode(written, order="sorted"), lacking
+    )
 
 
 def _implied(source: Declared) -> dict[str, Any]:

@@ -39,6 +39,7 @@ class Handler:
     """`text` says what runs, and is kept in the log under its hash. `lacking` names a variable that is not set."""
 
     spec: HandlerSettings
+    fields: frozenset[str]  # All that it may be given.
     args: Mapper | None
     output: Mapper | None
     function: Function | None
@@ -48,6 +49,11 @@ class Handler:
     @cached_property
     def hash(self) -> str:
         return sha256(self.text).hexdigest()
+
+    def given(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Raises `Unworkable`."""
+        fields = self.args.build({"args": args}) if self.args else args
+        return {**fields, **self.spec.fixed} if self.spec.fixed else fields
 
 
 @dataclass(frozen=True)
@@ -97,10 +103,20 @@ class Contract:
         written = json.loads(self.handler.text) if self.handler else {}
         return next((str(written[kind]) for kind in ("python", "http", "tool") if kind in written), None)
 
-    @property
+    @cached_property
+    def deprecation(self) -> str | None:
+        spec = self.spec
+        return None if spec.deprecated is None else f"Version {spec.version} is deprecated. {spec.deprecated}".strip()
+
+    @cached_property
     def runs_as(self) -> "Contract":
         """The version whose handler runs, and whose arguments the policy sees."""
         return self.migration.to if self.migration else self
+
+    @cached_property
+    def plain(self) -> bool:
+        """Whether an output that fits is all there is to its result."""
+        return not (self.migration or self.needs_veil or (self.handler and self.handler.output))
 
     @cached_property
     def needs_veil(self) -> bool:

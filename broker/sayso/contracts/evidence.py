@@ -8,7 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from sayso.clock import call_id
-from sayso.contracts.formulas import Check, Unworkable, Variables
+from sayso.contracts.attempts import Unworkable
+from sayso.contracts.formulas import Check, Variables
 from sayso.contracts.verdicts import decode, encode
 from sayso.ports import Caller, Result
 from sayso_policies.values import Call
@@ -50,7 +51,7 @@ class Inspector:
             parent=parent.id,
         )
         evidence["call"] = call.id
-        result = await self._run(call, caller.for_check())
+        result = await self._run(call, caller)
         if result.receipt and result.receipt.code:  # Such as NOT_FOUND, for what should have been made.
             evidence["held"] = False
             raise Unworkable(f"it answered {result.receipt.code}")

@@ -1,8 +1,7 @@
 """One side of a contract, its input or its output: whether a value fits, and if not, what was expected where."""
 
 import json
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -20,7 +19,6 @@ from sayso_policies.shapes import Shape, type_of
 
 _MOST_MISFITS = 100
 _MOST_VALUES = 2000  # Listing every mistake in a larger value would hold up other calls.
-_MAYBE_WHOLE = re.compile(rb"\d(?:\.0|[eE])")
 _NOUNS = {
     "string": "text",
     "integer": "a whole number",
@@ -57,19 +55,24 @@ _LIMITS = {
 class Side:
     def __init__(self, declared: Schema, keys: Keys = ()) -> None:
         self.declared, self._keys = declared, keys
-        as_declared = self._compile(declared)
         self.enforced = closed(declared)
         self.shape = Shape.of(self.enforced)
-        self._validators = [self._compile(self.enforced)]
+        self._validators = [compiled(self.enforced, keys)]
+        used = {key for _, schema in everything(declared) for key in schema}
         # Closing can let more through, as when it tells the alternatives of a `oneOf` apart.
-        if any(key in schema for _, schema in everything(declared) for key in ("oneOf", "not", "if", "contains")):
-            self._validators.append(as_declared)
-        self._defaults = any(schema.get("default") is not None for _, schema in everything(declared))
+        if not used.isdisjoint(("oneOf", "not", "if", "contains")):
+            self._validators.append(compiled(declared, keys))
+        # `fits`, for a value that is known to be plain JSON.
+        self.allows: Callable[[Any], bool] = (
+            self._validators[0].is_valid if len(self._validators) == 1 else lambda value: not self._failing(value)
+        )
+        self._defaults = "default" in used
+        self._integers = b'"integer"' in encode(declared)
 
     def fits(self, value: Any) -> bool:
         try:
             encode(value)  # A validator does not look at every string, nor at what may be anything.
-            return self._failing(value) is None
+            return self.allows(value)
         except (ValueError, TypeError):  # It holds half a surrogate pair, or a number that was kept as text.
             return False
 
@@ -89,21 +92,24 @@ class Side:
                 break
         return [Misfit(*pair) for pair in found.items()] or [Misfit("", "it holds a value that cannot be checked")]
 
-    def completed(self, value: Any, text: bytes) -> Any:
+    def completed(self, value: dict[str, Any]) -> dict[str, Any]:
         """A value that fits, with its defaults filled in and 2.0 as 2 where a whole number belongs."""
-        return _completed(value, self.shape) if self._defaults or _MAYBE_WHOLE.search(text) else value
+        if self._defaults or (self._integers and _has_whole_floats(value.values())):
+            whole: dict[str, Any] = _completed(value, self.shape)
+            return value if encode(whole) == encode(value) else whole
+        return value
 
     def trimmed(self, value: Any, *, narrow: bool) -> Any:
         """Without nulls that stand for an absent field, and if `narrow`, without fields that are not declared."""
         return _trimmed(value, self.shape, narrow)
 
     def check_defaults(self) -> None:
-        for at, schema in everything(self.enforced):
+        for at, schema in everything(self.enforced) if self._defaults else ():
             if schema.get("default") is not None:
                 definitions: Schema = {
                     key: self.enforced[key] for key in ("$defs", "definitions") if key in self.enforced
                 }
-                if not self._compile({**definitions, **schema}).is_valid(schema["default"]):
+                if not compiled({**definitions, **schema}, self._keys).is_valid(schema["default"]):
                     raise Mistake(
                         (*self._keys, *at), f"has a default that is not {expected(Shape([schema], self.enforced))}"
                     )
@@ -113,15 +119,6 @@ class Side:
             if not validator.is_valid(value):
                 return validator
         return None
-
-    def _compile(self, schema: Schema) -> jsonschema_rs.Draft202012Validator:
-        try:
-            return jsonschema_rs.Draft202012Validator(schema, validate_formats=True, offline=True, mask="it")
-        except ValidationError as error:
-            cause = "is not what JSON Schema allows there" if error.kind.name == "anyOf" else error.message
-            raise Mistake((*self._keys, *error.instance_path), cause.removeprefix("it ")) from None
-        except ValueError as error:
-            raise Mistake(self._keys, f"is not a valid schema: {error}") from None
 
     def _explain(self, errors: Iterable[ValidationError]) -> Iterator[Misfit]:
         for error in errors:
@@ -153,10 +150,20 @@ class Side:
         return shape
 
 
+def compiled(schema: Schema, keys: Keys) -> jsonschema_rs.Draft202012Validator:
+    try:
+        return jsonschema_rs.Draft202012Validator(schema, validate_formats=True, offline=True, mask="it")
+    except ValidationError as error:
+        cause = "is not what JSON Schema allows there" if error.kind.name == "anyOf" else error.message
+        raise Mistake((*keys, *error.instance_path), cause.removeprefix("it ")) from None
+    except ValueError as error:
+        raise Mistake(keys, f"is not a valid schema: {error}") from None
+
+
 def expected(shape: Shape) -> str:
     if (values := shape.values) is not None:
-        listed = ", ".join(json.dumps(value, ensure_ascii=False) for value in values[:50])
-        return f"one of {listed}{', …' * (len(values) > 50)}" if len(values) > 1 else listed
+        spelt = list(dict.fromkeys(json.dumps(value, ensure_ascii=False) for value in values))
+        return f"one of {', '.join(spelt[:50])}{', …' * (len(spelt) > 50)}" if len(spelt) != 1 else spelt[0]
     return " or ".join(dict.fromkeys(map(_expected, shape.choices)))
 
 
@@ -195,6 +202,16 @@ def _unreadable(value: Any, path: tuple[str | int, ...]) -> Iterator[Misfit]:
 def _spelt(path: Sequence[str | int]) -> str:
     text = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in path).removeprefix(".")
     return text.encode(errors="backslashreplace").decode()
+
+
+def _has_whole_floats(values: Iterable[Any]) -> bool:
+    for value in values:
+        if (kind := type(value)) is float:
+            if value.is_integer():
+                return True
+        elif (kind is dict or kind is list) and _has_whole_floats(value.values() if kind is dict else value):
+            return True
+    return False
 
 
 def _completed(value: Any, shape: Shape) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from sayso.config.source import Keys
+from sayso.contracts.attempts import Unworkable
 from sayso.contracts.settings import CheckSettings, Mistake
 from sayso_policies.arguments import misread
 from sayso_policies.conditions import BadCondition, Compiler, Condition, Failure, suggest_or_list
@@ -21,10 +22,6 @@ Variables = Mapping[str, Any]
 
 ANY = Shape.of(None)
 _ABSENT = object()
-
-
-class Unworkable(Exception):
-    """A formula has no value for this call."""
 
 
 class Mapper:

@@ -61,12 +61,18 @@ class Function:
     def arguments(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
         """The fields as the function's types have them. This runs the user's validators, so not on the event loop."""
         given = {**self._absent, **fields}
+        for name, value in fields.items():
+            if type(value) in (dict, list):  # The function may change it, and the postcondition has yet to read it.
+                given[name] = msgspec.to_builtins(value)
         if self._whole:
             inside = self._hints[self._whole].model_fields
             own = {name: value for name, value in given.items() if name in self._defaults}
             given = own | {
                 self._whole: {k: v for k, v in fields.items() if k in inside or k not in own or k == self._whole}
             }
+        return self._converted(given, fields) if self._adapters else given
+
+    def _converted(self, given: dict[str, Any], fields: Mapping[str, Any]) -> Mapping[str, Any]:
         misfits = []
         for name, adapter in self._adapters.items():
             try:

@@ -1,8 +1,9 @@
 """JSON Schema 2020-12 as contracts use it: its keywords, and what Sayso adds to a schema that a contract declares."""
 
-from collections.abc import Iterable, Iterator
-from copy import deepcopy
+from collections.abc import Container, Iterator
 from typing import Any
+
+import msgspec
 
 from sayso.config.source import Keys
 from sayso.contracts.settings import Mistake
@@ -46,27 +47,33 @@ _CHOICES = ("anyOf", "oneOf", "$ref")
 _VALUES = ("properties", "patternProperties", "additionalProperties", "items", "prefixItems")
 
 
-def parts(schema: Schema, keywords: Iterable[str] = (*ONE, *LIST, *TABLE)) -> Iterator[tuple[Keys, Schema]]:
+def parts(schema: Schema, keywords: Container[str] = frozenset((*ONE, *LIST, *TABLE))) -> list[tuple[Keys, Schema]]:
     """The schemas directly inside one."""
-    for keyword in keywords:
-        held = schema.get(keyword)
-        found: Iterable[tuple[Keys, Any]] = [((), held)]
-        if keyword in LIST and isinstance(held, list):
-            found = [((index,), item) for index, item in enumerate(held)]
-        elif keyword in TABLE and isinstance(held, dict):
-            found = [((name,), item) for name, item in held.items()]
-        yield from (((keyword, *below), item) for below, item in found if isinstance(item, dict))
+    found: list[tuple[Keys, Schema]] = []
+    for keyword, held in schema.items():
+        if keyword in keywords:
+            if isinstance(held, list) or (keyword in TABLE and isinstance(held, dict)):
+                items = held.items() if isinstance(held, dict) else enumerate(held)
+                found += [((keyword, step), item) for step, item in items if isinstance(item, dict)]
+            elif isinstance(held, dict):
+                found.append(((keyword,), held))
+    return found
 
 
 def everything(schema: Schema, keys: Keys = ()) -> Iterator[tuple[Keys, Schema]]:
-    yield keys, schema
-    for below, part in parts(schema):
-        yield from everything(part, (*keys, *below))
+    todo = [(keys, schema)]
+    while todo:
+        yield (found := todo.pop())
+        todo += [((*found[0], *below), part) for below, part in reversed(parts(found[1]))]
+
+
+def copied(schema: Schema) -> Schema:
+    return dict(msgspec.json.decode(msgspec.json.encode(schema)))
 
 
 def vetted(declared: Schema, keys: Keys) -> Schema:
     """A copy in one spelling. What a validator would pass over without a word, such as `maxlength`, is a mistake."""
-    root = {key: value for key, value in deepcopy(declared).items() if key not in ("$schema", "$id")}
+    root = {key: value for key, value in copied(declared).items() if key not in ("$schema", "$id")}
     for at, schema in everything(root, keys):
         for key in schema:
             if (key not in KEYWORDS and not key.startswith("x-")) or key in ("$schema", "$id"):
@@ -90,7 +97,7 @@ def vetted(declared: Schema, keys: Keys) -> Schema:
 
 def closed(declared: Schema) -> Schema:
     """A copy in which an object that lists its fields has no others, unless it says that it may."""
-    root = deepcopy(declared)
+    root = copied(declared)
     shared = {id(part) for _, schema in everything(root) if _mixes(schema) for part in _beside(schema, root)}
     todo, seen = [root], set()
     while todo:
@@ -127,8 +134,8 @@ def secrets_of(root: Schema) -> Shape | None:
 
 
 def _mixes(schema: Schema) -> bool:
-    ways = sum(key in schema for key in _CHOICES)
-    return any(key in schema for key in _BESIDE) or ways + any(key in schema for key in _VALUES) > 1
+    keys = schema.keys()
+    return not keys.isdisjoint(_BESIDE) or len(keys & _CHOICES) + (not keys.isdisjoint(_VALUES)) > 1
 
 
 def _choices(schema: Schema, root: Schema) -> list[Schema]:
@@ -136,7 +143,7 @@ def _choices(schema: Schema, root: Schema) -> list[Schema]:
     return [*named, *(part for _, part in parts(schema, _CHOICES[:2]))]
 
 
-def _beside(schema: Schema, root: Schema, keywords: Iterable[str] = _BESIDE) -> Iterator[Schema]:
+def _beside(schema: Schema, root: Schema, keywords: Container[str] = _BESIDE) -> Iterator[Schema]:
     """The other schemas that describe the same value."""
     todo, seen = [schema], {id(schema)}
     while todo:

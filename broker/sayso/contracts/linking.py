@@ -1,13 +1,12 @@
 """What one contract says of others: the version that it migrates to, and the read that checks it."""
 
 from collections.abc import Collection, Iterator, Mapping
-from copy import deepcopy
 
 from sayso.config.source import Keys, Problem
 from sayso.contracts.contract import Contract, Migration
 from sayso.contracts.fitting import Side
 from sayso.contracts.formulas import ANY, Check, Mapper
-from sayso.contracts.keywords import mark, secrets_of
+from sayso.contracts.keywords import copied, mark, secrets_of
 from sayso.contracts.registry import Contracts, newest, within
 from sayso.contracts.settings import Mistake
 from sayso_policies.conditions import suggest_or_list
@@ -98,7 +97,7 @@ def _secret(shape: Shape | None) -> set[str]:
 
 
 def _marked(side: Side, names: Collection[str]) -> Shape | None:
-    schema = deepcopy(side.declared)
+    schema = copied(side.declared)
     for name in names:
         mark(schema, name)
     return secrets_of(schema)

@@ -44,7 +44,7 @@ class Keyed(Struct, frozen=True):
         return [*(Put(_KEY + key, None) for key in self.keys), Put(_ANSWER + call, None)]
 
 
-class Answer(Struct, frozen=True, omit_defaults=True):
+class Answer(Struct, frozen=True, omit_defaults=True, gc=False):
     """How a call to a contract's handler ended. `content` is its output, or its declared error with that `code`."""
 
     version: str
@@ -69,11 +69,9 @@ class Once:
     def __init__(self, secret: str, store: Store) -> None:
         self._secret, self._store = secret.encode(), store
 
-    def keyed(self, call: Call, contract: "Contract", given: str | None) -> Keyed | None:
+    def keyed(self, call: Call, contract: "Contract", given: str | None) -> Keyed:
         """Keys belong to an agent, a subject and a tool, but to no version."""
         fields = contract.spec.idempotency
-        if not (given or fields):
-            return None
         args = _canonical(call.args, contract.input.shape)
         names: list[object] = [given] * bool(given) + [{name: args[name] for name in fields}] * bool(fields)
         keys = tuple(self._digest(call.agent, call.subject, call.tool, name) for name in names)

@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -46,24 +45,25 @@ class Showings:
 
     def __init__(self, store: Store, bounds: Callable[[], Bounds]) -> None:
         self._store, self._bounds = store, bounds
-        self._live: OrderedDict[_Key, _Showing] = OrderedDict()
+        self._live: dict[_Key, _Showing] = {}
         self._merges: dict[tuple[str, str, bool], Majors] = {}
         self._contracts: Contracts | None = None
 
-    async def major(self, agent: str, viewers: Sequence[str | None], contracts: Contracts, name: str) -> str | None:
-        """For a call. A session that has listed nothing itself goes by what a later one of `viewers` was shown."""
+    def settled(self, agent: str, viewers: Sequence[str | None], contracts: Contracts) -> Mapping[str, str] | None:
+        """A call's majors, where they are at hand."""
         if not viewers:
-            return None
-        if not ((showing := self._get((agent, viewers[0]))) and showing.covers is contracts):
-            known = stored = await self._recall((agent, viewers[0]))
-            for viewer in viewers[1:]:
-                known = await self._recall((agent, viewer)) if known is _NONE else known
-            if known is _NONE and viewers[0] is None:
-                return None
-            showing = await self._keep(
-                (agent, viewers[0]), stored, self._merged(agent, known, contracts, False), contracts
-            )
-        return showing.majors.by_name.get(name)
+            return _NONE.by_name
+        showing = self._get((agent, viewers[0]))
+        return showing.majors.by_name if showing and showing.covers is contracts else None
+
+    async def settle(self, agent: str, viewers: Sequence[str | None], contracts: Contracts) -> Mapping[str, str]:
+        """A call's majors. A session that has listed nothing itself goes by what a later one of `viewers` was shown."""
+        known = stored = await self._recall(key := (agent, viewers[0]))
+        for viewer in viewers[1:]:
+            known = await self._recall((agent, viewer)) if known is _NONE else known
+        if known is _NONE and viewers[0] is None:
+            return known.by_name
+        return (await self._keep(key, stored, self._merged(agent, known, contracts, False), contracts)).majors.by_name
 
     async def show(self, agent: str, viewer: str | None, contracts: Contracts) -> None:
         """For a list. Only now does a session move on from a major that is no longer served."""
@@ -75,14 +75,12 @@ class Showings:
         return self._merged(agent, showing.majors if showing else _NONE, contracts, True)
 
     def _get(self, key: _Key) -> _Showing | None:
-        if (showing := self._live.get(key)) is None:
-            return None
-        now = time.monotonic()
-        if key[1] is None and now - showing.used > self._bounds().session_idle:
-            del self._live[key]
-            return None
-        showing.used = now
-        self._live.move_to_end(key)
+        showing = self._live.get(key)
+        if showing and key[1] is None:
+            before, showing.used = showing.used, time.monotonic()
+            if showing.used - before > self._bounds().session_idle:
+                del self._live[key]
+                return None
         return showing
 
     async def _recall(self, key: _Key) -> Majors:

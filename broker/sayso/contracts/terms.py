@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from sayso.contracts.attempts import Unworkable
 from sayso.contracts.registry import ANY_VERSION, Contracts, range_of, within
 from sayso.ports import Misfit, Refusal
 from sayso_policies.values import Agent, Call
@@ -32,12 +33,11 @@ def version_for(
 
 def arguments_for(contract: "Contract", agent: Agent, call: Call, args: Args) -> Args | Refusal:
     """What the handler's version will be given. It is `args` itself if nothing was added or changed."""
-    from sayso.contracts.formulas import Unworkable
-
     if not contract.offered.fits(args):
         return Refusal.of_input(f"The arguments do not fit {contract}", contract.offered.misfits(args, call.input))
-    given = _bound(contract, agent, call, contract.offered.completed(args, call.input))
-    if isinstance(given, Refusal) or contract.migration is None:
+    args = contract.offered.completed(args)
+    given = _bound(contract, agent, call, args) if contract.spec.bind else args
+    if contract.migration is None or isinstance(given, Refusal):
         return given
     new, mapper = contract.migration.to, contract.migration.input
     try:
@@ -49,12 +49,11 @@ def arguments_for(contract: "Contract", agent: Agent, call: Call, args: Args) ->
         misfits = new.offered.misfits(moved, text)  # The model knows these fields by their old names.
         named = [Misfit(", ".join(sorted(mapper.sources(one.field))) or one.field, one.problem) for one in misfits]
         return Refusal.of_input(f"Carried over to {new}, the arguments do not fit", named, "contract")
-    return _bound(new, agent, call, new.offered.completed(moved, text))
+    return _bound(new, agent, call, new.offered.completed(moved))
 
 
 def _bound(contract: "Contract", agent: Agent, call: Call, args: Args) -> Args | Refusal:
-    if not (bind := contract.spec.bind):
-        return args
+    bind = contract.spec.bind
     values = {"subject": call.subject, "agent": {"name": agent.name}, "agent.attrs": agent.attrs}
     given = dict(args)
     for field, source in bind.items():

@@ -79,8 +79,7 @@ def doubts(config: Config, tools: Mapping[str, Tool], unseen: list[str]) -> Iter
 
 def _misuses(contract: "Contract", tool: Tool) -> Iterator[str]:
     assert contract.handler
-    shape, handler = Shape.of(tool.schema), contract.handler
-    fields = {*(handler.args.names if handler.args else contract.input.shape.names), *handler.spec.fixed}
+    shape, fields = Shape.of(tool.schema), contract.handler.fields
     for name in sorted(filter(shape.lacks, fields)):
         yield f'"{tool.name}" has no argument "{name}"{suggest_or_list(name, shape.names)}'
     for name in sorted(filter(shape.requires, shape.names - fields)):

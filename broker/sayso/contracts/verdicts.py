@@ -6,9 +6,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from sayso.contracts.attempts import Reply
+from sayso.contracts.attempts import Reply, Unworkable
 from sayso.contracts.contract import Contract
-from sayso.contracts.formulas import Unworkable
 from sayso.contracts.once import Answer
 from sayso.contracts.wording import FALLBACK, FALLBACK_FIELD
 from sayso.ports import Fault, Refusal, listed

@@ -10,12 +10,7 @@ FALLBACK_FIELD = "_fallback"
 FALLBACK = "The tool failed. This is its declared stand-in, not real data."
 
 
-def deprecation(contract: "Contract") -> str | None:
-    spec = contract.spec
-    return None if spec.deprecated is None else f"Version {spec.version} is deprecated. {spec.deprecated}".strip()
-
-
 def description(contract: "Contract") -> str:
     spec = contract.spec
     errors = ", ".join(f"{code} ({text.rstrip('.')})" if text else code for code, text in spec.errors.items())
-    return "\n\n".join(filter(None, [deprecation(contract), spec.description, errors and f"Errors: {errors}."]))
+    return "\n\n".join(filter(None, [contract.deprecation, spec.description, errors and f"Errors: {errors}."]))

@@ -35,7 +35,7 @@ class Calls:
         input = b"{}" if arguments == wire.NULL else bytes(arguments)
         # No tool's name has a colon before its dot, so this keeps `resource:SERVER` from being called as one.
         spelling = f"{server}.{name}" if server else f".{name}" if ":" in name.partition(".")[0] else name
-        if spelling in self._broker.catalog.contracts:
+        if spelling in self._broker.catalog.contracts.versions:
             exchange.idempotency_key = envelope.idempotency_key(exchange)
         exchange.viewers = (exchange.home[2], exchange.client.connection)
         result = await self._run(exchange, spelling, input)

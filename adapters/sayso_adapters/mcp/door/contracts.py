@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from sayso.contracts import wording
 from sayso.ports import Receipt, Result
@@ -30,29 +30,49 @@ def definition(contract: "Contract") -> bytes:
     )
 
 
+class _Text(Struct, tag_field="type", tag="text", gc=False):
+    text: str
+
+
+class _Meta(Struct, omit_defaults=True, gc=False, rename=lambda name: f"sayso/{name}"):
+    operation: str
+    version: str
+    repeat: bool = False
+    deprecated: bool = False
+    fallback: bool = False
+    evidence: Raw | None = None
+
+
 def tool_result(result: Result, receipt: Receipt) -> dict[str, Any]:
     """The model reads the text, and the application `_meta`."""
-    meta: dict[str, Any] = {"sayso/operation": receipt.operation, "sayso/version": receipt.version}
-    notes = []
-    if receipt.repeat:
-        meta["sayso/repeat"] = True
-        notes.append(f"Nothing ran now: this is the answer of the earlier operation {receipt.operation}.")
-    if receipt.evidence:
-        meta["sayso/evidence"] = Raw(receipt.evidence)
-        notes.append(f"Evidence for the operation {receipt.operation}: {receipt.evidence.decode()}")
-    if receipt.deprecation:
-        meta["sayso/deprecated"] = True
-        notes.append(receipt.deprecation)
-    if result.status == "fallback":
-        meta["sayso/fallback"] = True
-    if result.refusal or receipt.code:
-        text = (
-            result.refusal.text
-            if result.refusal
-            else f"{receipt.code}: {wire.value(wire.at(result.content, 'message'), str)}"
-        )
-        rest: dict[str, Any] = {"isError": True}
-    else:
-        text, rest = result.content.decode(), {"structuredContent": Raw(result.content)}
-    content = [{"type": "text", "text": text}, *([{"type": "text", "text": "\n".join(notes)}] if notes else ())]
-    return {"content": content, **rest, "_meta": meta}
+    evidence = Raw(receipt.evidence) if receipt.evidence else None
+    meta = _Meta(
+        receipt.operation,
+        receipt.version,
+        receipt.repeat,
+        bool(receipt.deprecation),
+        result.status == "fallback",
+        evidence,
+    )
+    notes = (_notes(receipt),) if receipt.repeat or evidence or receipt.deprecation else ()
+    if not (result.refusal or receipt.code):
+        return {
+            "content": (_Text(result.content.decode()), *notes),
+            "structuredContent": Raw(result.content),
+            "_meta": meta,
+        }
+    text = (
+        result.refusal.text
+        if result.refusal
+        else f"{receipt.code}: {wire.value(wire.at(result.content, 'message'), str)}"
+    )
+    return {"content": (_Text(text), *notes), "isError": True, "_meta": meta}
+
+
+def _notes(receipt: Receipt) -> _Text:
+    lines = (
+        receipt.repeat and f"Nothing ran now: this is the answer of the earlier operation {receipt.operation}.",
+        receipt.evidence and f"Evidence for the operation {receipt.operation}: {receipt.evidence.decode()}",
+        receipt.deprecation,
+    )
+    return _Text("\n".join(line for line in lines if isinstance(line, str)))

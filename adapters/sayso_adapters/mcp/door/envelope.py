@@ -122,7 +122,8 @@ def _subject_of(client: Client, meta: Members) -> dict[str, Any]:
 
 def idempotency_key(exchange: Exchange) -> str | None:
     """The request's own comes first: a client may send one header with all its requests."""
-    given = exchange.meta.get(protocol.IDEMPOTENCY_KEY)
+    if (given := exchange.meta.get(protocol.IDEMPOTENCY_KEY)) is None and "idempotency-key" not in exchange.headers:
+        return None
     try:
         return identity.idempotency_key(
             wire.value(given, str) or "" if given else exchange.headers.get("idempotency-key")
