@@ -88,8 +88,8 @@ class Reader:
     def is_open(self, call: str) -> bool:
         return not self.rows("SELECT 1 FROM events WHERE call = ? AND kind = 'outcome'", call)
 
-    def valid_inputs(self, tools: Sequence[str]) -> Iterator[tuple[str, str, str, Row, bytes]]:
-        """The tool, version, agent, subject and input of each call to these contracts that fitted its version."""
+    def valid_inputs(self, tools: Sequence[str]) -> Iterator[tuple[Row, bytes]]:
+        """The intent and input of each of the agents' own calls to these contracts that fitted its version."""
         query = (
             "SELECT body, CAST(content AS BLOB) FROM events JOIN payloads USING (seq) WHERE seq > ? AND seq <= ? AND "
             "kind = 'intent' AND json_extract(body, '$.tool') IN (SELECT value FROM json_each(?))"
@@ -97,8 +97,12 @@ class Reader:
         for start in range(0, self.head(), STRETCH):
             for body, input in self.rows(query, start, start + STRETCH, json.dumps(tools)):
                 intent = json.loads(body)
-                if "version" in intent and all(reason["source"] != "contract" for reason in intent["reasons"]):
-                    yield intent["tool"], intent["version"], intent["agent"], intent.get("subject", {}), input
+                if (
+                    "version" in intent
+                    and "parent" not in intent
+                    and all(reason["source"] != "contract" for reason in intent["reasons"])
+                ):
+                    yield intent, input
 
     def before_last_outcomes(self, count: int) -> int:
         """The position in the chain after which the last `count` outcomes lie."""

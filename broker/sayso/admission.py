@@ -26,6 +26,7 @@ class Admitted(Struct, frozen=True):
     call: Call
     facts: Facts
     contract: "Contract | None" = None
+    unmigrated: dict[str, Any] = {}
 
 
 class Unfit(Struct, frozen=True):
@@ -76,6 +77,9 @@ def admit(
     except BadArguments as error:
         why = f"The arguments cannot be read: {error}."
         return unfit(call, tool, "input", "arguments", Refusal("INVALID_INPUT", why, "model"), contract)
+    if contract and (check := contract.runs_as.postcondition) and not catalog.confirms(agent.name, check):
+        why = f'This tool is confirmed by "{check.tool}", which this agent may not call.'
+        return unfit(call, tool, "contract", "check", Refusal("DENIED", why), contract)
     if contract:
         return _under(contract, tool, agent, call, args)
     checker = catalog.pins[tool.name].pinned.input if tool.name in catalog.pins else None
@@ -96,11 +100,12 @@ def unfit(
 
 
 def _under(contract: "Contract", tool: Tool, agent: Agent, call: Call, sent: dict[str, Any]) -> Admitted | Unfit:
-    args = terms.arguments_for(contract, agent, call, sent)
-    if isinstance(args, Refusal):
-        return unfit(call, tool, "contract", "input" if args.code == "INVALID_INPUT" else "bind", args, contract)
+    found = terms.arguments_for(contract, agent, call, sent)
+    if isinstance(found, Refusal):
+        return unfit(call, tool, "contract", "input" if found.code == "INVALID_INPUT" else "bind", found, contract)
+    own, args = found
     input = call.input if args is sent else msgspec.json.encode(args)
-    return Admitted(replace(call, version=contract.spec.version, input=input, args=args), Facts(tool), contract)
+    return Admitted(replace(call, version=contract.spec.version, input=input, args=args), Facts(tool), contract, own)
 
 
 def refusal_for(decision: Decision) -> Refusal:

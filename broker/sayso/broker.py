@@ -81,10 +81,13 @@ class Broker:
             except ConfigError as error:
                 await self._failed(error.problems, by)
                 raise
+            changed = sorted({name for name, *_ in _served(self.config) ^ _served(config)})
             self.config, self.keys, self.reload_problems = config, keys, ()
             self.conceal(config.secrets | keys.secrets)
             self._install(catalog)
         log.info("reloaded: %d rules, policy %s", len(config.policy.rules), config.policy.hash[:12])
+        if changed:
+            log.info("contracts that came, went or changed: %s", ", ".join(changed))
         return self._warn()
 
     async def observe(self, server: str, listing: list[bytes], *, whole: bool, excused: Collection[str] = ()) -> None:
@@ -124,12 +127,13 @@ class Broker:
                 own = {name.removeprefix(f"{server}.") for name in tools if name.startswith(f"{server}.")}
                 await self._repin(server, pinning.accept(self.pins[server], own), "accept", {"by": by})
 
-    async def release(self, call: str, by: str) -> None:
+    async def release(self, call: str, by: str, *, force: bool = False) -> None:
         """Free a call's idempotency keys, so that a repeat of it runs. Raises `LookupError` if it holds none."""
         if self.journal.awaits(call):
             raise LookupError(f"the call {call} is still running")
         if isinstance(
-            await self.journal.note("release", {"call": call, "by": by}, await self.once.held_by(call)), Conflict
+            await self.journal.note("release", {"call": call, "by": by}, await self.once.held_by(call, force=force)),
+            Conflict,
         ):
             raise LookupError(f"the call {call} holds no idempotency key")
 
@@ -156,6 +160,8 @@ class Broker:
         return new, catalog, Keys(new, self.state)
 
     async def _failed(self, problems: Sequence[Problem], by: str) -> None:
+        if self.config.shelf.code:  # Its handlers may yet import a module, and must get their own.
+            self.config.shelf.code.install()
         if list(problems) != list(self.reload_problems) or by != "save":
             self.reload_problems = problems
             for problem in problems:
@@ -194,3 +200,7 @@ class Broker:
         self.catalog = catalog
         for listener in self.listeners:
             listener()
+
+
+def _served(config: Config) -> set[tuple[str, str, str | None]]:
+    return {(str(one), one.hash, one.handler.hash if one.handler else None) for one in config.contracts}

@@ -21,6 +21,7 @@ from sayso_policies.values import EFFECTS, Effect, Kind, Reason, Tool
 
 if TYPE_CHECKING:
     from sayso.contracts.contract import Contract
+    from sayso.contracts.formulas import Check
 
 _V = TypeVar("_V")
 # Model APIs stop at 64 characters, and clients add a prefix of their own.
@@ -68,13 +69,15 @@ class Catalog:
         self.exposed = exposed_names(self.tools, self.prefixes, self.contracts.versions)
         self.tools |= {f"{what}:{server}": self.describe(f"{what}:{server}") for server in servers for what in _OTHERS}
         self._versions = {
-            name: [as_tool(one, self.describe(name), self.tools) for one in versions if not one.migration]
+            name: [as_tool(one, self.describe(name), self._behind(one)) for one in versions if not one.migration]
             for name, versions in self.contracts.versions.items()
         }
         self.tools |= {name: versions[-1] for name, versions in self._versions.items()}
         self._offered: dict[str, frozenset[str]] = {}
+        self._confirming: dict[tuple[str, str, str | None], bool] = {}
         self._aliases = {alias: name for name, alias in self.exposed.items()}
-        self.problems = list(self._check())
+        self.contract_problems = list(doubts(config, self.tools, self.unseen, self.describe))
+        self.problems = [*self.contract_problems, *self._check()]
         by_version = {(tool.name, tool.version): tool for tools in self._versions.values() for tool in tools}
         self._by_contract = {one: by_version[one.spec.name, one.runs_as.spec.version] for one in self.contracts}
         self.errors = [problem for problem in self.problems if problem.severity == "error"]
@@ -85,6 +88,20 @@ class Catalog:
     def tool_of(self, contract: "Contract") -> Tool:
         """What the policy decides on: the version whose handler would run."""
         return self._by_contract[contract]
+
+    def confirms(self, agent: str, check: "Check") -> bool:
+        """Whether the agent's call to a check's tool could be allowed. One that is not known yet gets the doubt."""
+        if (key := (agent, check.tool, check.version)) not in self._confirming:
+            policy, read = (
+                self._config.policy,
+                self.contracts.pick(check.tool, None, check.version) if check.version else None,
+            )
+            tool = self.tool_of(read) if read else self.tools.get(check.tool)
+            allowed = tool and (policy.agents[agent].watch or policy.laxest(policy.agents[agent], tool) == "allow")
+            self._confirming[key] = (
+                bool(allowed and tool and tool.effect == "read") if tool else bool(self.awaited(check.tool))
+            )
+        return self._confirming[key]
 
     def offered(self, agent: str) -> frozenset[str]:
         """The tools to list for an agent: all but those that it could never call."""
@@ -137,6 +154,11 @@ class Catalog:
             holds=holds,
         )
 
+    def _behind(self, contract: "Contract") -> Tool | None:
+        """The server's tool that runs a contract. Its labels count even before its server has answered."""
+        name = contract.spec.handler.tool if contract.spec.handler else None
+        return self.tools.get(name) or self.describe(name) if name else None
+
     def _prompt_prefix_in(self, rule: Rule) -> str | None:
         """The prefix, if the rule seems to name a prompt as clients see it."""
         if not (rule.when and ("args", "name") in rule.when.reads):
@@ -149,7 +171,6 @@ class Catalog:
         config = self._config
         labels = {label for _, entry, _ in config.tools for label in entry.labels}
         linter = Linter(config.policy, self.tools, self.unseen, self._aliases, labels, self._versions)
-        yield from doubts(config, self.tools, self.unseen)
         for pattern, _, place in config.tools:
             if text := linter.unmatched(pattern):
                 yield place.source.problem(place.keys, f"[tools] {text}", "warning")

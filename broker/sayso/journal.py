@@ -154,7 +154,12 @@ class Journal:
     async def start(self, repeats: Repeats) -> int:
         """Mark the calls that the last broker left open, and return how many there were."""
         left = await self.store.read(Reader.open_calls)
-        claims = [claim for _, intent in left if "key" in intent for claim in repeats.doubt(intent["key"])]
+        claims = [
+            claim
+            for _, intent in left
+            if "key" in intent
+            for claim in repeats.doubt(intent["key"], *intent.get("once", ()))
+        ]
         outcomes = [self.outcome(call, _CRASHED, None) for call, _ in left]
         await self.note("start", {"sayso": __version__}, claims, outcomes)
         return len(left)

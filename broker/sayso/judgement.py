@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -58,6 +58,7 @@ class Judgement(Struct, frozen=True):
     contract: "Contract | None" = None
     keyed: Keyed | None = None
     output: Checker | None = None
+    unmigrated: dict[str, Any] = {}
 
 
 class Judging:
@@ -81,6 +82,8 @@ class Judging:
         facts = Facts(judged.tool) if judged.tool else None
         # What does not fit its version may be meant for any of them.
         logged, veil = _veiled(call.input, caller, config.contracts.versions.get(call.tool, ()))
+        if judged.tool is None and (names := config.contracts.secret_names):  # It may be meant for any contract.
+            logged = (veil := veil or Veil()).json(logged, names=names)
         return Judgement(
             call, config.policy.hash, facts, judged.decision, judged.refusal, call.input, logged, veil, contract
         )
@@ -105,8 +108,7 @@ class Judging:
             keyed = current.once.keyed(call, contract.runs_as, caller.idempotency_key)
         if (tool := facts.tool).effect != "read":
             call = replace(call, key=current.repeats.key(call))
-            harmless = keyed or (contract and contract.runs_as.spec.idempotent)  # To repeat it cannot act twice.
-            if current.repeats.may_have_acted(call.key) and not harmless:
+            if current.repeats.may_have_acted(call.key) and not (contract and self._safe_to_repeat(contract, keyed)):
                 facts = replace(facts, may_have_acted=True)
         while isinstance(decision := decide(policy, call, facts), Need):
             if not session.recalled and any(name.startswith("session.") for name in decision.names):
@@ -122,7 +124,16 @@ class Judging:
         # Counted at once, so that calls running side by side each see the ones before them.
         session.history.add(tool.name, tool.labels)
         output = pin.pinned.output if (pin := catalog.pins.get(tool.name)) else None
-        return Judgement(call, policy.hash, facts, decision, None, asked, logged, veil, contract, keyed, output)
+        return Judgement(
+            call, policy.hash, facts, decision, None, asked, logged, veil, contract, keyed, output, admitted.unmigrated
+        )
+
+    def _safe_to_repeat(self, contract: "Contract", keyed: Keyed | None) -> bool:
+        """An application's key counts only if it is that of the call in doubt: it may send a new one each time."""
+        spec = contract.runs_as.spec
+        return bool(
+            spec.idempotent or spec.idempotency or (keyed and self._current.repeats.may_have_acted(keyed.keys[0]))
+        )
 
     def _resolve(self, call: Call) -> Tool | None:
         tool = self._current.catalog.resolve(call.tool)

@@ -83,7 +83,7 @@ class Pipeline:
 
     async def settle(self, ticket: Ticket, result: Result) -> Result:
         """Check the result, mask it and commit it. No answer leaves before its outcome is durable."""
-        call, run, redactor = ticket.call, ticket.run, self._current.redactor
+        call, run, keyed, redactor = ticket.call, ticket.run, ticket.judged.keyed, self._current.redactor
         result = _checked(ticket.judged, result)
         if result.refusal:
             result = _refused(call, result.refusal.masked(redactor.text), result)
@@ -98,8 +98,10 @@ class Pipeline:
         def ending(logged: Record | None = None) -> Ending:
             # A client that timed out will retry, and cannot know that the call may have acted.
             unsure = result is CANCELLED or (result.refusal and result.status != "refused")
-            claims: Sequence[Claim] = self._current.repeats.doubt(call.key) if call.key and unsure else ()
-            if run and ticket.judged.keyed:
+            claims: Sequence[Claim] = ()
+            if call.key and unsure:
+                claims = self._current.repeats.doubt(call.key, *(keyed.keys if keyed else ()))
+            if run and keyed:
                 claims = [*claims, *run.claims(result, recorded=logged is not None)]
             return self._journal.outcome(call.id, result, perf_counter() - ticket.began, logged), claims
 

@@ -33,11 +33,14 @@ class Repeats:
     def may_have_acted(self, key: str | None) -> bool:
         return key in self._until and self._until[key] > time.time()
 
-    def doubt(self, key: str) -> list[Put]:
-        """Remember the call. The claims make that durable, and forget the calls whose time is up."""
+    def doubt(self, *keys: str) -> list[Put]:
+        """Remember a call and its idempotency keys. The claims make that durable, and forget those whose time is up."""
         now = time.time()
         lapsed = [old for old, until in self._until.items() if until <= now]
         for old in lapsed:
             del self._until[old]
-        self._until[key] = now + WINDOW_SECONDS
-        return [*(Put(PREFIX + old, None) for old in lapsed), Put(PREFIX + key, str(self._until[key]))]
+        self._until |= dict.fromkeys(keys, now + WINDOW_SECONDS)
+        return [
+            *(Put(PREFIX + old, None) for old in lapsed),
+            *(Put(PREFIX + key, str(self._until[key])) for key in keys),
+        ]

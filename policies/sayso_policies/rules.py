@@ -56,8 +56,8 @@ class Group(Struct, frozen=True):
     rules: tuple[Rule, ...]
 
 
-def _closed_along(shape: Shape, steps: Sequence[str | None]) -> bool:
-    return not steps or (shape.closed and _closed_along(shape.child(steps[0]), steps[1:]))
+def _sealed_along(shape: Shape, steps: Sequence[str | None]) -> bool:
+    return not steps or (shape.sealed and _sealed_along(shape.child(steps[0]), steps[1:]))
 
 
 class Plan:
@@ -71,7 +71,7 @@ class Plan:
         self.needs = frozenset(variables & GATHERED.keys())
         # A contract has already refused all that could be misread, but for a NUL and for keys that it leaves open.
         paths = (path for rule in rules if rule.when for path in rule.when.arguments)
-        self.vetted = tool.version is not None and all(_closed_along(self.shape, path[1:]) for path in paths)
+        self.vetted = tool.version is not None and all(_sealed_along(self.shape, path[1:]) for path in paths)
         self.given = sorted(variables - self.needs - {"args"})
         # Most calls match no tightening rule, so these are tried together first.
         screened = [rule for rule in rules if rule.when and rule.then != "allow"]

@@ -80,6 +80,11 @@ class Shape:
         )
 
     @cached_property
+    def sealed(self) -> bool:
+        """Whether it says outright that an object has no keys but those that it lists."""
+        return self.closed and all(choice.get("additionalProperties") is False for choice in self._of_type("object"))
+
+    @cached_property
     def sensitive(self) -> bool:
         unfollowed = repr([choice.get(key) for choice in self._choices for key in _UNFOLLOWED])
         return True in self.said(SENSITIVE) or SENSITIVE in unfollowed or "$ref" in unfollowed

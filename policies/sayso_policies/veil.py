@@ -2,12 +2,17 @@
 
 import json
 import re
+from collections.abc import Set
 from typing import Any
+from urllib.parse import quote, quote_plus
+
+import msgspec
 
 from sayso_policies.arguments import decode
 from sayso_policies.redaction import MASK
 from sayso_policies.shapes import Shape, type_of
 
+_ALL = f'"{MASK}"'.encode()
 _SHORTEST_PART, _SHORTEST_ANYWHERE = 3, 6
 _MOST_PARTS = 200  # Beyond these, values are found only whole, or the time would grow with the square of the size.
 
@@ -19,18 +24,21 @@ class Veil:
         self._whole: set[str] = set()
         self._parts: list[str] = []
 
-    def json(self, data: bytes, *shapes: Shape | None) -> bytes:
-        """JSON text without what these shapes mark as sensitive, and without the values met so far."""
+    def json(self, data: bytes, *shapes: Shape | None, names: Set[str] = frozenset()) -> bytes:
+        """JSON text without what these shapes mark as sensitive, what stands under these `names`, and known values."""
         marks = [shape for shape in shapes if shape]
-        if not (marks or self._whole):
+        if not (marks or names or self._whole):
             return data
         hidden = value = decode(data.decode(errors="replace"))
-        for shape in marks:
-            hidden = self._fields(hidden, shape)
-        hidden = self._recurrences(hidden)
-        if hidden == value:
-            return data
-        return json.dumps(hidden, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+        if isinstance(value, str) and data.lstrip()[:1] != b'"':  # It is ambiguous, so no field can be told.
+            return _ALL if marks or names else _encode(self.text(value))
+        try:
+            for shape in marks:
+                hidden = self._fields(hidden, shape)
+            hidden = self._recurrences(self._named(hidden, names) if names else hidden)
+            return data if hidden == value else _encode(hidden)
+        except RecursionError:
+            return _ALL
 
     def text(self, text: str) -> str:
         if text in self._whole:
@@ -61,6 +69,14 @@ class Veil:
             for key, item in value.items()
         }
 
+    def _named(self, value: Any, names: Set[str]) -> Any:
+        if isinstance(value, list):
+            return [self._named(item, names) for item in value]
+        if not isinstance(value, dict):
+            return value
+        self._learn([value[name] for name in value.keys() & names])
+        return {key: MASK if key in names else self._named(item, names) for key, item in value.items()}
+
     def _learn(self, value: Any) -> None:
         if isinstance(value, dict | list):
             for item in value.values() if isinstance(value, dict) else value:
@@ -68,17 +84,35 @@ class Veil:
         elif value not in (None, "", MASK) and not isinstance(value, bool) and (text := str(value)) not in self._whole:
             self._whole.add(text)
             if len(text) >= _SHORTEST_PART and len(self._parts) < _MOST_PARTS:
-                forms = {text, repr(text)[1:-1], json.dumps(text)[1:-1]}  # As an exception or a reply may quote it.
+                # As an exception may quote it, or a reply the request that held it.
+                forms = {
+                    text,
+                    repr(text)[1:-1],
+                    json.dumps(text)[1:-1],
+                    quote(text, safe=""),
+                    quote(text, safe=","),
+                    quote_plus(text),
+                }
                 self._parts = sorted([*self._parts, *forms], key=len, reverse=True)
 
     def _recurrences(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self._key(key): self._recurrences(item) for key, item in value.items()}
+            return {self._key(key, at): self._recurrences(item) for at, (key, item) in enumerate(value.items())}
         if isinstance(value, list):
             return list(map(self._recurrences, value))
-        if isinstance(value, str):
+        if type(value) is str:
             return self.text(value)
         return MASK if len(text := str(value)) >= _SHORTEST_PART and text in self._whole else value
 
-    def _key(self, key: str) -> str:
-        return self.text(key) if len(key) >= _SHORTEST_ANYWHERE else key
+    def _key(self, key: str, position: int) -> str:
+        """A key may be data too. One that is only words is a field's name, which masking would lose and give away."""
+        if len(key) < _SHORTEST_ANYWHERE or key.replace("_", "").isalpha() or (masked := self.text(key)) == key:
+            return key
+        return f"{masked} {position + 1}"
+
+
+def _encode(value: Any) -> bytes:
+    try:
+        return msgspec.json.encode(value, enc_hook=lambda number: msgspec.Raw(str(number)))
+    except UnicodeEncodeError:  # It holds half a surrogate pair.
+        return json.dumps(value).encode()

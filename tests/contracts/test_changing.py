@@ -36,8 +36,8 @@ def test_new_writes_what_can_be_served_at_once(project):
     assert [
         (one["version"], one["handler"]) for one in json.loads(project.cli("contracts", "list", "--json").stdout)
     ] == [
-        ("1.0.0", "greet:run"),
-        ("2.0.0", "greet:run"),
+        ("1.0.0", "greet_handler:run"),
+        ("2.0.0", "greet_handler:run"),
     ]
 
 
@@ -59,6 +59,7 @@ def test_a_locked_version_cannot_change_and_its_successor_must_say_how_much_did(
     assert [(code, "needs version 2.0.0" in said) for code, said in (run(project, "check"), run(project, "lock"))] == [
         (1, True)
     ] * 2
+    assert "a breaking change needs version 2.0.0" in project.run("serve").stderr
     (change,) = json.loads(project.cli("contracts", "diff", "note@1.0.0", "note@1.1.0", "--json").stdout)
     assert (change["kind"], change["where"], change["rule"]) == ("breaking", "input.text", "bound")
 
@@ -97,8 +98,8 @@ def test_traffic_counts_the_calls_that_a_new_version_would_refuse_by_agent(proje
     contract(project, "note", version="2.0.0", input=NOTE.replace("20", "10").replace("8", "4"), python="note")
     code, said = run(project, "check", "--traffic")
     assert [line.split()[2:] for line in said.splitlines() if line.startswith("note 2.0.0")] == [
-        ["main", "3", "2", "0", "text", "(2)"],
-        ["other", "1", "0", "1"],
+        ["main", "1.x", "3", "2", "0", "text", "(2)"],
+        ["other", "1.x", "1", "0", "1"],
     ]
     assert (code, 'would refuse 2 of 3 calls by "main"' in said) == (0, True)
 
@@ -123,6 +124,7 @@ def test_a_relay_serves_contracts_and_the_last_good_ones_if_a_file_is_broken(pro
         assert project.relay("--agent", "main").initialize().call("note", {"text": "a"}).facts == {}
         project.cli("stop")
         file.write_text("name = ")
+        (project.folder / "handlers.py").write_text("def (")
 
 
 def test_a_log_from_before_contracts_gains_their_view(project):
@@ -140,3 +142,34 @@ def test_a_log_from_before_contracts_gains_their_view(project):
     with closing(sqlite3.connect(project.log)) as db:
         db.executescript("DROP VIEW contract_calls; CREATE VIEW contract_calls AS SELECT 1")
     assert "`contract_calls` was changed" in project.cli("audit", "verify").stdout
+
+
+def test_two_harmless_steps_do_not_add_up_to_a_break(project):
+    project.write("", TOP)
+    for version, output in (("1.0.0", '{ x = "string:optional" }'), ("1.1.0", "{}")):
+        contract(project, "t", version=version, output=output)
+        assert run(project, "lock", "--reviewed")[0] == 0
+    contract(project, "t", version="1.2.0", output='{ x = "integer" }')
+    assert "t 1.0.0 -> 1.2.0: a breaking change" in run(project, "check")[1]
+
+
+def test_traffic_is_tried_against_its_own_major_too_and_a_masked_value_counts_only_if_its_field_changed(project):
+    handlers(project, "def note(**fields): pass")
+    contract(project, "note", input=NOTE, python="note")
+    serve(project, agent='versions = { note = "1" }').client().post("note", {"text": "rather too long", "card": "123"})
+    project.stop()
+    contract(project, "note", version="1.1.0", input=NOTE.replace("20", "10"), python="note")
+    contract(project, "note", version="2.0.0", input=NOTE.replace("20", "30"), python="note")
+    said = run(project, "check", "--traffic")[1]
+    rows = [line.split()[1:7] for line in said.splitlines() if " main " in line]
+    assert rows == [["1.1.0", "main", "1.x", "1", "1", "0"], ["2.0.0", "main", "1.x", "1", "0", "0"]]
+    assert (
+        ':2: note 1.1.0 would refuse 1 of 1 call by "main"' in said
+        and "sayso.lock: warning: there is no such file" in said
+    )
+
+
+def test_a_misspelt_argument_does_not_leave_a_tool_unnarrowed(project):
+    contract(project, "narrow", 'handler = { tool = "s.refund", fixed = { amount = 1, not = "x" } }')
+    code, said = run(project.write(scripted(), TOP), "check")
+    assert (code, 'has no argument "not"; did you mean "note"?' in said) == (1, True)

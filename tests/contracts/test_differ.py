@@ -9,6 +9,7 @@ from jsonschema_rs import Draft202012Validator
 from semantic_version import Version
 
 from sayso.contracts.changes import changes, objection
+from sayso.contracts.closing import opened
 from sayso.contracts.fitting import Side
 from sayso.contracts.keywords import everything
 from sayso.contracts.notation import schema_of
@@ -16,6 +17,7 @@ from sayso.contracts.notation import schema_of
 NAMES = ("a", "b", "c")
 SCALARS = (None, True, 0, 1, 2, 3, 1.5, -1, "", "a", "ab", "abc", "2027-01-04", "a@b.c")
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+EITHER = {"type": "object", "anyOf": [{"minProperties": 1}, {"maxProperties": 0}]}
 ROUNDS = int(os.environ.get("ROUNDS", 1500))
 
 
@@ -44,11 +46,43 @@ def version(input=None, output=None, **more):
         ({"a": "string:sensitive"}, {"a": "string"}, "review", "review"),
         ({"a": [{"b": "string"}]}, {"a": [{"b": "string:..9"}]}, "breaking", "compatible"),
         ({"a": "string"}, {"a": {"anyOf": [{"type": "string"}, {"type": "null"}]}}, "compatible", "breaking"),
+        ({"a": {"const": "x"}}, {"a": {"enum": ["x", "y"]}}, "compatible", "breaking"),
+        (
+            {"a": {"type": "string", "x-format": "uuid1"}},
+            {"a": {"type": "string", "x-format": "uuid4"}},
+            "review",
+            "review",
+        ),
+        (
+            {"a": EITHER | {"properties": {"n": {"type": "integer"}}}},
+            {"a": EITHER | {"properties": {"n": {"type": "string"}}}},
+            "breaking",
+            "breaking",
+        ),
+        (
+            {"a": {"type": "object", "properties": {}, "additionalProperties": False}},
+            {"a": {"b?": "string"}},
+            "compatible",
+            "compatible",
+        ),
     ],
 )
 def test_inputs_may_widen_and_outputs_may_narrow(old, new, as_input, as_output):
     assert changes(version(input=old), version(input=new))[0].kind == as_input
     assert changes(version(output=old), version(output=new))[0].kind == as_output
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "string:nullable"),
+        ({"type": "integer", "exclusiveMinimum": 0}, "integer:1.."),
+        ("string", "string:0.."),
+        ("enum:a|b", "enum:b|a"),
+    ],
+)
+def test_another_spelling_is_no_change(old, new):
+    assert changes(version({"a": old}, {"a": old}), version({"a": new}, {"a": new})) == []
 
 
 @pytest.mark.parametrize(
@@ -140,7 +174,7 @@ def test_no_change_that_is_called_compatible_harms_a_caller():
             found = changes(version() | {side: old}, version() | {side: new})
             if all(change.kind == "compatible" for change in found):
                 # An input that was valid still is. What a tool may now return fits what its clients were shown.
-                shown = Draft202012Validator(old, validate_formats=True)
+                shown = Draft202012Validator(opened(old), validate_formats=True)
                 narrow, wide = (Side(old), Side(new).fits) if side == "input" else (Side(new), shown.is_valid)
                 valid = list(filter(narrow.fits, values))
                 assert [one for one in valid if not wide(one)][:1] == [], (side, old, new)

@@ -1,13 +1,14 @@
 """HTTP services and servers' tools behind contracts."""
 
 import json
+import sys
 import threading
 
 import pytest
 
 from tests.contracts.service import service
 from tests.contracts.shelf import contract, last, logged, serve, subject
-from tests.harness import ERAS, KEY, free_port, rule, scripted, until
+from tests.harness import ERAS, KEY, TESTS, free_port, rule, scripted, until
 
 TOKEN = "service-token-8d1f20"
 AUTH = 'headers = { Authorization = "Bearer ${SERVICE}" }'
@@ -189,3 +190,21 @@ def test_a_tool_behind_a_contract_is_reached_only_through_it(world, era):
 )
 def test_a_tools_result_becomes_the_output_or_an_error(world, result, answer):
     assert world[1].call("relay", {"raw": f'"result":{json.dumps(result)}'}).text.startswith(answer)
+
+
+def slow_server(more=""):
+    return f"[servers.s]\ncommand = 'sh'\nargs = ['-c', 'sleep 0.7; exec {sys.executable} -S {TESTS}/servers/scripted.py']\n{more}\n"
+
+
+def test_a_tools_labels_count_before_its_server_has_answered_and_no_retry_gets_past_a_changed_pin(project):
+    contract(project, "fetch", 'handler = { tool = "s.echo" }')
+    contract(project, "send", 'handler = { http = "GET http://127.0.0.1:1/" }')
+    tainted = rule("tainted", "deny", '"untrusted" in session.labels', "send")
+    client = serve(project, slow_server('[tools."s.echo"]\nlabels = ["untrusted"]') + tainted).client("modern")
+    assert [client.call(tool).code for tool in ("fetch", "send")] == ["ok", "DENIED"]
+    project.stop()
+    (project.folder / "tools.json").write_text(
+        '[{"name": "echo", "description": "Changed.", "inputSchema": {"type": "object"}}]'
+    )
+    assert project.start().client("modern").call("fetch").code in ("UNAVAILABLE", "APPROVAL_PENDING")
+    assert len(project.received()) == 1

@@ -38,6 +38,9 @@ paths:
       operationId: sealBox
       parameters: [{$ref: "#/components/parameters/Id"}]
       responses: {200: {description: Seals, content: {application/json: {schema: {type: array, items: {type: integer}}}}}}
+  /j/${HOME}:
+    get:
+      responses: {204: {description: Done}}
   /photos:
     post:
       requestBody: {content: {multipart/form-data: {schema: {type: object}}}}
@@ -55,8 +58,9 @@ components:
   schemas:
     Box:
       allOf:
-        - {type: object, required: [id], properties: {id: {type: integer, readOnly: true}}}
-        - properties:
+        - {type: object, properties: {id: {type: integer, readOnly: true}}}
+        - required: [id]
+          properties:
             size: {type: string, nullable: true, enum: [s, m, null], format: shoe}
             inside: {type: array, items: {$ref: "#/components/schemas/Box"}}
 """
@@ -69,6 +73,7 @@ def test_an_openapi_document(project):
         command = ("contracts", "import", "api.yaml", "--url", api.url, "--json")
         report = {one["from"]: (one["file"], one["left_out"]) for one in json.loads(project.run(*command).stdout)}
         assert {origin: notes for origin, (file, notes) in report.items() if not file} == {
+            "GET /j/${HOME}": ['it has "${", which Sayso would take for a variable'],
             "POST /photos": ["its body is multipart/form-data, and Sayso sends JSON or a form"],
             "GET /photos": ['it refers to "other.yaml#/Photo", which is not in this document'],
             "HEAD /photos": ["HEAD has no result to describe"],

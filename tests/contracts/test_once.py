@@ -32,6 +32,7 @@ def stock(project):
     contract(project, "charge", ERRORS, **SIDES)
     contract(project, "refund", ERRORS + BY_ORDER, **SIDES)
     contract(project, "hasty", BY_ORDER + 'timeout = "100ms"', **SIDES)
+    contract(project, "hasty_charge", 'timeout = "100ms"', **SIDES)
     contract(project, "upsert", BY_ORDER + "idempotent = true", **SIDES)
     contract(project, "by_uuid", BY_ORDER, **SIDES | {"input": '{ order = "string:uuid" }'})
     return serve(project)
@@ -72,7 +73,7 @@ def test_calls_that_race_run_once(shop):
 def test_a_header_does_not_get_round_the_fields_nor_another_spelling_round_a_uuid(shop):
     client, id = shop.client(), "7c9e6679-7425-40de-944b-e07fc1f90ae7"
     assert len({client.post("refund", {"order": "b"}, key(text)).body for text in ("k2", "k3")}) == 1
-    assert client.post("refund", {"order": "c"}, key("k2")).status == 422
+    assert [client.post("refund", {"order": "c"}, key(text)).status for text in ("k2", "k3")] == [422, 422]
     assert client.post("by_uuid", {"order": id}).json == client.post("by_uuid", {"order": id.upper()}).json
 
 
@@ -100,6 +101,14 @@ def test_a_repeat_of_a_write_that_timed_out_gets_its_late_outcome(shop):
     assert (client.post("hasty", arguments).body.decode(), len(ran(shop, "h"))) == (late, 1)
 
 
+def test_a_fresh_key_does_not_make_a_call_in_doubt_safe_to_repeat(shop):
+    replies = [
+        shop.client().post("hasty_charge", {"order": "m", "gate": "doubt"}, key(text)) for text in ("m1", "m1", "m2")
+    ]
+    (shop.folder / "doubt").touch()
+    assert [reply.json["code"] for reply in replies] == ["OUTCOME_UNKNOWN", "OUTCOME_UNKNOWN", "APPROVAL_PENDING"]
+
+
 def test_a_caller_that_hung_up_gets_its_answer_on_the_next_try(shop):
     connection = shop.client().open("POST", '{"order": "i", "gate": "hung"}', path="/tools/refund")
     until(lambda: ran(shop, "i"))
@@ -110,7 +119,8 @@ def test_a_caller_that_hung_up_gets_its_answer_on_the_next_try(shop):
 
 def test_keys_outlive_a_crash_and_a_new_version(project):
     client, stuck = stock(project).client(), {"order": "k", "gate": "crash"}
-    done = client.post("refund", {"order": "j"})
+    done, id = client.post("refund", {"order": "j"}), "7c9e6679-7425-40de-944b-e07fc1f90ae7"
+    client.post("by_uuid", {"order": id})
     connections = [
         client.open("POST", f'{{"order": "{order}", "gate": "crash"}}', path=f"/tools/{tool}")
         for tool, order in (("refund", "k"), ("upsert", "l"))
@@ -123,10 +133,21 @@ def test_keys_outlive_a_crash_and_a_new_version(project):
     for connection in connections:
         connection.close()
     (project.folder / "crash").touch()
-    contract(project, "refund", ERRORS + BY_ORDER + 'description = "Newer."', version="1.0.1", **SIDES)
+    contract(
+        project,
+        "refund",
+        ERRORS + BY_ORDER + 'description = "Newer."',
+        version="1.1.0",
+        **SIDES | {"input": SIDES["input"].replace("}", ', n = "integer:default=1" }')},
+    )
+    renamed = SIDES | {"input": '{ id = "string" }', "python": None}
+    handler = 'handler = { python = "handlers:pay", args = { order = "args.id" } }'
+    contract(project, "by_uuid", f'idempotency = ["id"]\n{handler}', version="2.0.0", **renamed)
     client = project.start().client()
 
     assert client.post("refund", {"order": "j"}).body == done.body
+    assert (client.post("by_uuid", {"id": id}).status, len(ran(project, id))) == (422, 1)
+    assert "add --force" in project.cli("contracts", "release", done.headers["x-sayso-operation"]).stderr
     assert (client.call("refund", stuck).code, len(ran(project, "j")), len(ran(project, "k"))) == (
         "OUTCOME_UNKNOWN",
         1,

@@ -110,11 +110,14 @@ def shop(shared_project):
         project, "stored", input='{ key = "string" }', output='{ there = "boolean", other = "string" }', python="stored"
     )
     contract(project, "designed")
+    contract(project, "private", bind, input=fields, output='{ text = "string" }', python="whose")
+    for name, read in (("store_bound", "whose"), ("store_blind", "private")):
+        contract(project, name, f'''postcondition = {{ tool = "{read}", when = "result.text != ''" }}''', **sides)
     (project.folder / "contracts/typed.py").write_text(TYPED)
     rules = rule("many", "deny", "args.seats > 5", "book") + rule(
         "unseen", "deny", 'args.key.endsWith("unseen")', "stored"
     )
-    return serve(project, scripted() + rules)
+    return serve(project, scripted() + rules + rule("private", "deny", tools="private"))
 
 
 @pytest.mark.parametrize("era", ERAS)
@@ -165,7 +168,7 @@ def test_only_unambiguous_json_is_taken(shop, text, status):
 def test_the_policy_and_the_handler_see_the_same_completed_arguments(shop):
     client, given = shop.client(), {"customer": UUID, "slot": "2027-01-04T09:30:00+01:00"}
     assert client.call("book", given).code == "DENIED"  # The default is more than the rule allows.
-    reply = client.call("book", given | {"seats": 2.0})
+    reply = client.call("book", given | {"seats": 2.0, "customer": UUID.upper()})
     assert reply.result["structuredContent"] == reply.facts == {"id": UUID}
     assert repr(ran(shop, "book")[-1]) == repr(given | {"seats": 2})
     assert reply.result["_meta"] == {"sayso/operation": last(shop, "book")["id"], "sayso/version": "1.0.0"}
@@ -272,6 +275,14 @@ def test_a_postcondition_tells_an_action_from_an_answer(shop):
     assert (lied.json["code"], json.loads(lied.headers["x-sayso-evidence"])["held"]) == ("CONTRACT_VIOLATION", False)
     # A check that fails, or that the policy refuses, shows nothing either way.
     assert [client.call("store", {"key": key}).code for key in ("broken", "unseen")] == ["OUTCOME_UNKNOWN"] * 2
+
+
+def test_a_write_that_surely_could_not_be_confirmed_does_not_run(shop):
+    codes = [
+        shop.client().call("store_bound", {"key": "no"}).code,
+        shop.client(headers=subject("a")).call("store_blind", {"key": "no"}).code,
+    ]
+    assert (codes, (shop.folder / "no").exists()) == (["DENIED"] * 2, False)
 
 
 def test_a_postcondition_can_wait_for_the_effect(shop):

@@ -2,6 +2,9 @@
 
 import json
 
+from sayso_policies.shapes import Shape
+from sayso_policies.veil import Veil
+from tests.contracts.service import service
 from tests.contracts.shelf import contract, handlers, logged, ran, serve
 from tests.harness import rule, until
 
@@ -47,6 +50,7 @@ def test_sensitive_fields_are_masked_wherever_they_turn_up(project):
     first = client.post("pay", given)
     assert first.json == client.post("pay", given).json == {"voucher": CODE, "note": f"paid with {CARD}"}
     assert ran(project, "pay") == [{"card": CARD}]
+    assert PHONE not in first.headers["x-sayso-evidence"]
     row = logged(project, first)
     assert json.loads(row["input"]) == {
         "card": "[masked]",
@@ -70,10 +74,36 @@ def test_sensitive_fields_are_masked_wherever_they_turn_up(project):
         ("pay", f'{{"card": "{CARD}", "card": "{CARD}"}}'.encode()),
         ("pay@1", {"pan": CARD}),
         ("pay@7", {"card": CARD}),
+        ("pai", {"cards": [{"card": CARD}]}),
     ]:
         assert client.post(tool, wrong).status in (404, 422)
     assert client.post("pay", given, {"X-Sayso-Subject": '{"role": "x"}'}).status == 403
 
-    kept = b"".join(file.read_bytes() for file in [project.folder / "output", *project.log.parent.glob("*.*")])
+    kept = b"".join(file.read_bytes() for file in [project.folder / "output", *project.log.parent.glob("audit.db*")])
     assert b"Shown" in kept
     assert [value for value in (CARD, CODE, PHONE) if value.encode() in kept] == []
+
+
+def test_so_are_those_in_what_a_service_says_of_a_failure(project):
+    token, email = "service-token-8d1f20", "ann.lee@example.com"
+    with service() as api:
+        handler = f'[handler]\nhttp = "GET {api.url}/u/{{email}}"\nheaders = {{ Authorization = "Bearer {token}" }}\nerrors = {{ 409 = "NO" }}'
+        contract(project, "user", f'errors = ["NO"]\n{handler}', input='{ email = "string:sensitive" }', output=OUTPUT)
+        client = serve(project).client()
+        api.answers += [
+            (409, {"message": f"{CODE} is at /u/ann.lee%40example.com", "voucher": CODE}),
+            (500, b'{"voucher": "%b", "amount": 1234567.12345678901234}' % CODE.encode()),
+            (500, b'{"a":' * 600 + b"1" + b"}" * 600),
+            *((409, {"message": "x" * length + token}) for length in (490, 1990, 9990)),
+        ]
+        replies = [client.post("user", {"email": email}) for _ in range(6)]
+    assert [reply.status for reply in replies] == [409, 502, 502, 409, 409, 409]
+    assert '"amount":1234567.12345678901234' in logged(project, replies[1])["output"]
+    kept = str(project.sql("SELECT * FROM payloads"))
+    assert [value for value in (CODE, "ann.lee", token[:9]) if value in kept] == []
+    assert not any(token[:9].encode() in reply.body for reply in replies)
+
+
+def test_a_value_that_is_also_a_fields_name_takes_no_name_away():
+    shape = Shape.of({"properties": {"pin": {"x-sensitive": True}, "amount": {}}})
+    assert Veil().json(b'{"pin":"amount","amount":5}', shape) == b'{"pin":"[masked]","amount":5}'

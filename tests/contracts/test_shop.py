@@ -99,6 +99,8 @@ async def test_a_refund_and_what_the_auditor_sees(shop):
         "tool": "order_status",
         "version": "1.0.0",
         "schema_hash": locked["order_status@1.0.0"]["hash"],
+        "status": "ok",
+        "told": None,
         "input": '{"order":"A-1001"}',
         "output": '{"status":"refunded","total":42.0}',
     }

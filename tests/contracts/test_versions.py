@@ -22,8 +22,8 @@ errors = ["NOT_FOUND"]
 deprecated = "Use cents."
 [migrate]
 to = "2"
-input = { cents = "int(math.round(double(args.amount) * 100.0))" }
-output = { amount = "double(result.cents) / 100.0" }
+input = { cents = "int(math.round(double(args.amount) * args.scale))" }
+output = { amount = "double(result.cents) / args.scale" }
 errors = { NO_ORDER = "NOT_FOUND" }
 """
 
@@ -92,7 +92,10 @@ def test_a_session_keeps_the_major_that_it_was_shown(project):
 
 def refunds(project):
     handlers(project, HANDLERS)
-    old = {"input": '{ order = "string", amount = "number" }', "output": '{ amount = "number" }'}
+    old = {
+        "input": '{ order = "string", amount = "number", scale = "number:default=100.0" }',
+        "output": '{ amount = "number" }',
+    }
     new = {"input": '{ order = "string", cents = "integer:1.." }', "output": '{ cents = "integer", ledger = "string" }'}
     contract(project, "refund", MIGRATE, effect="write", **old)
     contract(
@@ -113,7 +116,7 @@ def test_a_deprecated_version_says_so_and_is_decided_and_run_as_the_newer_one(pr
     )
     assert client.call("refund", {"order": "b", "amount": 101}).code == "DENIED"
     assert client.call("refund", {"order": "gone", "amount": 1}).text == "NOT_FOUND: No such order."
-    assert client.post("refund", {"order": "c", "amount": 0}).json["fields"][0]["field"] == "amount"
+    assert client.post("refund", {"order": "c", "amount": 0}).json["fields"][0]["field"] == "amount, scale"
     row = logged(project, client.post("refund", {"order": "a", "amount": 19.99}))
     assert [row[key] for key in ("version", "runs_as", "output")] == ["1.0.0", "2.0.0", '{"amount":19.99}']
     assert (json.loads(row["given"]), json.loads(row["returned"])["ledger"]) == (
@@ -155,3 +158,16 @@ def test_a_pin_that_matches_nothing_does_not_load(project, pin, cause):
     with pytest.raises(ConfigError, match=r"sayso\.toml:7: ") as caught:
         load(project.write("", TOP, f"versions = {{ {pin} }}").config)
     assert cause in str(caught.value)
+
+
+def test_a_postcondition_stays_with_its_major_when_a_newer_one_comes(project):
+    handlers(project, HANDLERS)
+    add(project, "1.0.0", "1.1.0", "2.0.0")
+    contract(
+        project,
+        "act",
+        """postcondition = { tool = "which", when = "result.v != ''" }""",
+        effect="write",
+        python="which",
+    )
+    assert load(project.write("", TOP).config).contracts.pick("act", None).postcondition.version == "1.1.0"

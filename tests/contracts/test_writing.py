@@ -11,7 +11,7 @@ from sayso.contracts.fitting import Side, compiled
 from sayso.contracts.keywords import vetted
 from sayso.contracts.notation import fields_of, schema_of
 from sayso.contracts.settings import Mistake
-from tests.contracts.shelf import TOP, handlers
+from tests.contracts.shelf import TOP, contract, handlers
 from tests.harness import scripted
 
 GOOD = """\
@@ -52,6 +52,10 @@ def loaded(project, text, name="book.toml"):
         (r"string:optional:pattern=^\d\d:\d\d$", TEXT | {"pattern": r"^\d\d:\d\d$"}, False),
         ("boolean:sensitive", {"type": "boolean", "x-sensitive": True}, True),
         (["string", "1..3:optional", "# Tags"], {"type": "array", "items": TEXT, "minItems": 1, "maxItems": 3, "description": "Tags"}, False),
+        ("string:pattern=^No #[0-9]$ # Its number", TEXT | {"pattern": "^No #[0-9]$", "description": "Its number"}, True),
+        ("string:nullable:default=null", {"type": ["string", "null"], "default": None}, False),
+        ({"type": "object", "additionalProperties": TEXT}, {"type": "object", "additionalProperties": TEXT}, True),
+        ({"type": "string", "enum": ["date", "a:b"]}, TEXT | {"enum": ["date", "a:b"]}, True),
         ({"a?": "string"}, {"type": "object", "properties": {"a": TEXT}}, True),
         ({"type": "string:optional"}, {"type": "object", "properties": {"type": TEXT}}, True),
         ({"type": "string", "title": "string"}, {"type": "object", "properties": {"type": TEXT, "title": TEXT}, "required": ["type", "title"]}, True),
@@ -112,6 +116,13 @@ def test_any_notation_is_a_schema_or_a_mistake():
         ('"string:uuid"', '{ type = "string", format = "uuidd" }', 12, "not a format that can be enforced"),
         ('"string:uuid"', '{ "$ref" = "http://127.0.0.1:1/s.json" }', 12, "must point to a schema in this one"),
         ('"string:uuid"', '{ type = "string" }', 12, "is ambiguous"),
+        ('"string:uuid"', '{ type = "string", default = "any" }', 12, "is ambiguous"),
+        ('"string:uuid"', '{ type = "string", description = "text" }', 12, 'unknown type "text"; did you mean "string"?'),
+        ('"string:uuid"', '"string:pattern=^a$:1..10"', 12, 'must have its pattern last, after "1..10"'),
+        ('"string:uuid"', '"string:default=x: sensitive"', 12, 'must have its default last'),
+        ('"string:uuid"', '"string:default"', 12, 'has "default", which does not apply'),
+        ('"string:uuid"', '{ type = "string", maximum = 3 }', 12, 'says nothing of a value of type "string"'),
+        ('"string:uuid"', '{ type = "object", properties = { a = {} }, required = ["b"] }', 12, 'requires "b", which is not among'),
         ('"string:uuid"', '"string"\nidempotency = ["slot"]', 13, "put it above the first [table]"),
         ("\n\n[input]", '\nfallback = { id = "x" }\n[input]', 6, 'is only for effect = "read"'),
         ("\n\n[input]", "\nretries = 1\n[input]", 6, "is only for a read, or with idempotent = true"),
@@ -183,8 +194,8 @@ def test_a_module_beside_the_config_may_have_the_name_of_an_installed_one(projec
     import calendar
 
     (project.folder / "calendar.py").write_text("def book(slot, seats): return 'ours'")
-    (contract,) = loaded(project, GOOD.replace("handlers:", "calendar:")).contracts
-    assert contract.handler.function.call(1, 2) == "ours"
+    (found,) = loaded(project, GOOD.replace("handlers:", "calendar:")).contracts
+    assert found.handler.function.call(1, 2) == "ours"
     assert __import__("calendar") is calendar
 
 
@@ -203,8 +214,39 @@ def test_a_module_beside_the_config_may_have_the_name_of_an_installed_one(projec
             {"p": {"a": 1}, "q": {"a": 1, "b": 1}},
             {"p": {"a": 1, "b": 1}},
         ),
+        (
+            {"allOf": [{"properties": {"o": {"properties": {name: {"properties": {name: {}}}}}}} for name in "ab"]},
+            {"o": {"a": {"a": 1}, "b": {}}},
+            {"o": {"a": {"b": 1}}},
+        ),
+        (
+            {
+                "properties": {"t": {"properties": {"a": {}}}},
+                "if": {},
+                "then": {"properties": {"t": {"required": ["a"]}}},
+            },
+            {"t": {"a": 1}},
+            {"t": {"a": 1, "z": 1}},
+        ),
         ({"properties": {"next": {"$ref": "#"}}}, {"next": {"next": {}}}, {"next": {"next": {"x": 1}}}),
     ],
 )
 def test_objects_are_closed_at_every_depth(schema, good, bad):
     assert (Side(schema).fits(good), Side(schema).fits(bad)) == (True, False)
+
+
+def test_every_wrong_field_is_named_at_once(project):
+    with pytest.raises(ConfigError) as caught:
+        loaded(project, GOOD.replace('"string', '"str').replace("integer", "int").replace("datetime:", "time_"))
+    assert [problem.line for problem in caught.value.problems] == [8, 9, 12]
+
+
+def test_defaults_within_a_default_are_filled_in():
+    options = {"type": "object", "default": {}, "properties": {"limit": {"default": 10}}}
+    assert Side({"properties": {"options": options}}).completed({}) == {"options": {"limit": 10}}
+
+
+def test_a_read_cannot_be_made_a_write_behind_its_back(project):
+    contract(project, "look", 'handler = { http = "GET http://127.0.0.1:1/" }')
+    said = project.write('[tools.look]\neffect = "write"', TOP).cli("contracts", "check")
+    assert (said.exit_code, "a [tools] entry says that it acts" in said.stdout) == (1, True)

@@ -24,6 +24,7 @@ class _Acceptance(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Release(msgspec.Struct, forbid_unknown_fields=True):
     operation: str
+    force: bool = False
 
 
 class Admin:
@@ -112,6 +113,6 @@ class Admin:
         return {"accepted": list(seen)}
 
     async def _release(self, request: Request) -> dict[str, Any]:
-        operation = msgspec.json.decode(await request.read_json(1 << 20), type=_Release).operation
-        await self._broker.release(operation, _OPERATOR)
-        return {"released": operation}
+        asked = msgspec.json.decode(await request.read_json(1 << 20), type=_Release)
+        await self._broker.release(asked.operation, _OPERATOR, force=asked.force)
+        return {"released": asked.operation}

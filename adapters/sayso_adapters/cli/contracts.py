@@ -68,7 +68,7 @@ def diff(old: str | None, new: str | None, given: str | None, as_json: bool) -> 
 
     if old and new:
         before, after = (interface_of(text, lambda: _config(given)) for text in (old, new))
-        found = [Step.between(before, after)]
+        found = [Step(before, after)]
     else:
         shelf = _config(given).shelf
         if old and old not in shelf.contracts:
@@ -95,7 +95,7 @@ def check(files: tuple[str, ...], traffic: bool, given: str | None, as_json: boo
     """
     from sayso.config.source import ConfigError, Problem
     from sayso.contracts.history import steps
-    from sayso_adapters.cli.comparing import print_step, standalone, traffic_problems
+    from sayso_adapters.cli.comparing import print_step, standalone, surroundings, traffic_problems
 
     if files and traffic:
         raise click.UsageError("--traffic reads a config's log, so it takes no FILE")
@@ -112,6 +112,7 @@ def check(files: tuple[str, ...], traffic: bool, given: str | None, as_json: boo
             problems.append(problem)
         if (problem or step.rewritten) and not as_json:
             print_step(step)
+    problems += surroundings(config) if config else ()
     if config and traffic:
         problems += traffic_problems(config, quiet=as_json)
     print_problems(problems, as_json)
@@ -148,12 +149,15 @@ def lock(reviewed: bool, given: str | None) -> None:
 
 @contracts.command()
 @click.argument("operation")
+@click.option("--force", is_flag=True, help="Even if it succeeded.")
 @config_option
-def release(operation: str, given: str | None) -> None:
+def release(operation: str, force: bool, given: str | None) -> None:
     """Free an operation's idempotency key, so that a repeat of it runs."""
     from sayso_adapters.cli.operator import ask_broker
 
-    ask_broker(config_path(given, working_folder=True), "POST", "contracts/release", {"operation": operation})
+    ask_broker(
+        config_path(given, working_folder=True), "POST", "contracts/release", {"operation": operation, "force": force}
+    )
     click.echo(plain(f"released {operation}"))
 
 

@@ -21,10 +21,13 @@ if TYPE_CHECKING:
 @config_option
 def new(name: str, version: str | None, given: str | None) -> None:
     """Write a contract and its handler, or copy one that exists as a new version."""
+    from semantic_version import Version
+
     from sayso.config.load import files_of, load
     from sayso.config.locate import FILE_NAME, find_config
     from sayso.config.source import ConfigError, Source, shown
     from sayso.config.validate import validate
+    from sayso.contracts.history import interfaces
     from sayso.contracts.settings import ContractSettings
     from sayso_adapters.drafts import starter
 
@@ -36,19 +39,19 @@ def new(name: str, version: str | None, given: str | None) -> None:
     path = find_config(given, working_folder=True) or Path.cwd() / FILE_NAME
     files = {} if path.exists() else {path: starter.CONFIG}
     note(f"config: {shown(path)}")
-    config = load(path, serving=False) if path.exists() else None
+    config = load(path, serving=False, drafting=True) if path.exists() else None
     if earlier := config.contracts.versions.get(name) if config else None:
-        source, version = earlier[-1].source, version or str(earlier[-1].version.next_major())
-        if source.path.suffix == ".py" or any(one.spec.version == version for one in earlier):
-            raise Stop(
-                f"{name} is declared at {earlier[-1].problem(('version',), '').place}; give it a version there"
-                if source.path.suffix == ".py"
-                else f"{name} {version} exists"
-            )
+        last, known = earlier[-1], interfaces(config.contracts, config.shelf.lock) if config else {}
+        highest = max(Version(one["version"]) for one in known.values() if one["name"] == name)
+        source, version = last.source, version or str(highest.next_major())
+        if source.path.suffix == ".py":
+            raise Stop(f"{name} is declared at {last.problem(('version',), '').place}; give it a version there")
+        if f"{name}@{version}" in known:
+            raise Stop(f"{name} {version} exists")
         file = source.path.with_name(f"{name}-{version}{source.path.suffix}")
         files[file] = starter.next_version(source.text, earlier[-1].spec.version, version)
     else:
-        module, file = name.replace("-", "_"), path.parent / "contracts" / f"{name}.toml"
+        module, file = f"{name.replace('-', '_')}_handler", path.parent / "contracts" / f"{name}.toml"
         files |= {
             file: starter.contract(name, version or "1.0.0", module),
             path.parent / f"{module}.py": starter.HANDLER,
@@ -129,13 +132,14 @@ def _report(drafts: Sequence["Draft"], out: Path, as_json: bool) -> None:
         for text, names in affected.items():  # Each file lists its own at its top.
             more = f" and {len(names) - 3:,} more" * (len(names) > 3)
             click.echo(plain(f"left out of {', '.join(names[:3])}{more}: {text}"))
-        for draft in skipped:
-            click.echo(plain(f"skipped {draft.origin}: {draft.notes[-1]}"))
+        for why in dict.fromkeys(draft.notes[-1] for draft in skipped):
+            click.echo(plain(f"skipped {', '.join(one.origin for one in skipped if one.notes[-1] == why)}: {why}"))
     note(f"{counted(len(written), 'contract')} drafted, {len(skipped):,} skipped")
     if variables := sorted({name for draft in written for name in re.findall(r"\$\{(\w+_SECRET)\}", draft.text or "")}):
         note(f"their credentials come from {', '.join(variables)}")
     if not written:
         raise click.exceptions.Exit(FAILED)
+    note(f'to serve them, the config needs: contracts = ["{out / "*.toml"}"]')
 
 
 def _write(path: Path, text: str) -> None:

@@ -13,7 +13,7 @@ import tomli_w
 from sayso.config.source import ConfigError, Source
 from sayso.config.variables import Variables
 from sayso.contracts import building, notation
-from sayso.contracts.code import Code
+from sayso.contracts.handling import handler_of
 from sayso.contracts.keywords import Schema
 from sayso.contracts.settings import Mistake
 
@@ -53,7 +53,7 @@ class Draft:
             text.encode()
             source = Source(Path(f"{self.name}.toml"), text)
             with building.located(source):
-                building.handler_of(building.build(source, Variables({})), None, Code(Path()), None)
+                handler_of(building.build(source, Variables({})))
         except ConfigError as error:
             raise Inexpressible(error.problems[0].text) from None
         except (TypeError, ValueError) as error:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
+from itertools import chain
 from typing import Any
 
 from sayso.contracts.keywords import Schema
@@ -26,6 +27,11 @@ class Importer:
 
     def __init__(self, document: Node, base: str | None, prefix: str) -> None:
         self._document, self._base, self._prefix = document, base, prefix
+        schemes = self._node(self._node(document.get("components")).get("securitySchemes"))
+        self._schemes = {
+            name: {k: v for k, v in self._node(one).items() if k in ("type", "in", "scheme", "name")}
+            for name, one in schemes.items()
+        }
         words = prefix or str(self._node(document.get("info")).get("title") or "api")
         self._variable = "_".join(tool_name(words, ()).upper().split("_")[:2])
 
@@ -67,6 +73,9 @@ class Importer:
             _add(input, name, {"type": "string"}, True)
         if body := self._node(operation.get("requestBody")):
             self._body(body, method, input, handler, converter, draft)
+        # The document is a stranger's, and must not send our variables anywhere.
+        if "${" in repr([handler, self._schemes]).replace(self._base or "\0", ""):
+            raise Inexpressible('it has "${", which Sayso would take for a variable')
         self._credentials(operation, handler, draft)
         for key in ("callbacks", "links"):
             if operation.get(key) or any(
@@ -91,7 +100,8 @@ class Importer:
             return None
         style = parameter.get("style", "form" if place == "query" else "simple")
         schema = converter.convert(parameter.get("schema", {}))
-        types = Shape([schema], converter.rooted({})).types if schema else frozenset()
+        types = Shape([schema], converter.rooted({})).types
+        types = frozenset() if {"object", "string", "boolean"} <= types else types  # It says nothing of its type.
         plain = "object" not in types or style == "deepObject"
         joined = "array" in types and not parameter.get("explode", style == "form")
         if place == "cookie" or "content" in parameter or not plain or style not in ("form", "simple", "deepObject"):
@@ -123,12 +133,15 @@ class Importer:
 
     def _body(self, body: Node, method: str, input: Schema, handler: Node, converter: Converter, draft: Draft) -> None:
         content = self._node(body.get("content"))
-        if (kind := next(filter(_is_json, content), _FORM)) not in content:
+        forms = [kind for kind in content if kind.partition(";")[0].strip() == _FORM]
+        if (kind := next(chain(filter(_is_json, content), forms), None)) is None:
             if body.get("required", True):
                 raise Inexpressible(f"its body is {' or '.join(content)}, and Sayso sends JSON or a form")
             return draft.note(f"its optional {' or '.join(content)} body")
-        if kind == _FORM:
+        if kind in forms:
             handler["form"] = True
+            for name in self._node(self._node(content[kind]).get("encoding")):
+                draft.note(f'the encoding of the form field "{name}"')
         elif kind.partition(";")[0] not in ("application/json", "*/*"):
             handler["headers"] = {"Content-Type": kind}
         schema = converter.convert(self._node(content[kind]).get("schema", {}))
@@ -139,6 +152,8 @@ class Importer:
             and method in METHODS[1:4]
             and not schema["properties"].keys() & input["properties"].keys()
         ):
+            if schema.get("required") and not body.get("required"):
+                draft.note("calls with no body, which the document allows")
             for name, field in schema["properties"].items():
                 _add(input, name, field, name in schema.get("required", ()))
         else:
@@ -183,10 +198,9 @@ class Importer:
         return errors | {"REJECTED": "The service refused the request."}
 
     def _credentials(self, operation: Node, handler: Node, draft: Draft) -> None:
-        schemes = self._node(self._node(self._document.get("components")).get("securitySchemes"))
         choices = operation.get("security", self._document.get("security")) or [{}]
         for name in next(filter(None, choices), {}):
-            scheme = self._node(schemes.get(name))
+            scheme = self._node(self._schemes.get(name))
             kind, key = (scheme.get("type"), scheme.get("in") or str(scheme.get("scheme")).lower()), scheme.get("name")
             headers = handler.setdefault("headers", {})
             secret = f"${{{self._variable}_{tool_name(name, ()).upper()}_SECRET}}"

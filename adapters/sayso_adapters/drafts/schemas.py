@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import jsonschema_rs
 
-from sayso.contracts.keywords import FORMATS, KEYWORDS, LIST, ONE, TABLE, WORDING, Schema
+from sayso.contracts.keywords import FORMATS, KEYWORDS, LIST, ONE, TABLE, WORDING, Schema, idle_keywords
 from sayso_adapters.drafts.draft import Inexpressible
 from sayso_policies.shapes import SENSITIVE, Shape, follow
 
@@ -29,6 +29,7 @@ class Converter:
         self.definitions: dict[str, Any] = {}
         self._document, self._side, self._note = document, side, note
         self._names: dict[str, str] = {}
+        self._left_out: set[str] = set()
         self._budget, self._inline = 0, True
 
     def convert(self, schema: Any) -> Schema:
@@ -139,7 +140,13 @@ class Converter:
     def _tidied(self, schema: Schema, given: Schema) -> Schema:
         fields = given.get("properties") if isinstance(given.get("properties"), dict) else {}
         absent = {str(name) for name, field in (fields or {}).items() if self._absent(field)}
-        required = [name for name in schema.pop("required", ()) if name not in absent]
+        self._left_out |= absent  # Another part of an `allOf` may require them.
+        kept = schema.get("properties", {})
+        required = [name for name in schema.pop("required", ()) if name in kept or name not in self._left_out]
+        for key in idle_keywords(schema):
+            self._note(f'"{key}" on a value of type {schema["type"]}, where it says nothing')
+            del schema[key]
+        required = required if schema.get("type", "object") in ("object", ["object", "null"]) else []
         if schema.get("properties"):
             schema["properties"] |= {
                 name: {} for name in required if name not in schema["properties"] and "allOf" not in schema

@@ -35,5 +35,8 @@ def contract(name: str, version: str, module: str) -> str:
 
 
 def next_version(text: str, old: str, new: str) -> str:
-    """A contract file's text with another version."""
+    """A contract file's text with another version, which is not deprecated."""
+    text = re.sub(
+        r"""(?m)^[ \t]*(deprecated\s*=\s*(true|"[^"\n]*"|'[^'\n]*')[ \t]*(#.*)?|"deprecated"\s*:.*,)\n""", "", text
+    )
     return re.sub(rf"""(\bversion["']?\s*[=:]\s*["']){re.escape(old)}""", rf"\g<1>{new}", text, count=1)

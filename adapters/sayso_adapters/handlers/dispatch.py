@@ -9,6 +9,7 @@ from sayso.broker import Broker
 from sayso.contracts.attempts import Attempt, Reply
 from sayso.ports import Result, Tracer
 from sayso_adapters.handlers import tool
+from sayso_adapters.handlers.bodies import bounded
 from sayso_adapters.handlers.python import Functions
 from sayso_adapters.mcp.upstream.servers import Servers
 
@@ -30,9 +31,11 @@ class Dispatch:
         assert handler
         if handler.function:
             self._functions.start(attempt, handler.function)
+        elif attempt.repeats and (pin := self._broker.catalog.pins.get(handler.spec.tool or "")) and pin.changed:
+            attempt.finish(Reply("unsent", why="its tool's definition has changed, so the call will need approval"))
         elif attempt.begin():
             work = self._http().send(attempt) if handler.spec.http else tool.call(self._servers, attempt)
-            self._tasks.add(task := asyncio.create_task(_finishing(attempt, work)))
+            self._tasks.add(task := asyncio.create_task(self._finishing(attempt, work)))
             task.add_done_callback(self._tasks.discard)
             if handler.spec.http:
                 attempt.stop = lambda: asyncio.get_running_loop().call_soon(task.cancel)  # Once it has begun.
@@ -53,13 +56,12 @@ class Dispatch:
         self._requests = self._requests or Requests(lambda: self._broker.config.settings.bounds, self._tracer)
         return self._requests
 
-
-async def _finishing(attempt: Attempt, work: Awaitable[Reply]) -> None:
-    try:
-        reply = await work
-    except asyncio.CancelledError:
-        reply = Reply("lost", why="the wait for it was given up")
-    except Exception:  # The boundary with handlers: nothing is known of how far the call got.
-        log.exception("a call to %s failed inside Sayso", attempt.contract)
-        reply = Reply("lost", why="Sayso failed while running it")
-    attempt.finish(reply)
+    async def _finishing(self, attempt: Attempt, work: Awaitable[Reply]) -> None:
+        try:
+            reply = await work
+        except asyncio.CancelledError:
+            reply = Reply("lost", why="the wait for it was given up")
+        except Exception:  # The boundary with handlers: nothing is known of how far the call got.
+            log.exception("a call to %s failed inside Sayso", attempt.contract)
+            reply = Reply("lost", why="Sayso failed while running it")
+        attempt.finish(bounded(reply, self._broker.config.settings.bounds))

@@ -12,7 +12,7 @@ from sayso.config.settings import Bounds
 from sayso.contracts.attempts import Attempt, Reply, Unconvertible
 from sayso.contracts.settings import HandlerSettings
 from sayso.ports import Tracer
-from sayso_adapters.handlers.bodies import as_object
+from sayso_adapters.handlers.bodies import MOST_MESSAGE, as_object
 from sayso_adapters.handlers.requests import Outgoing, request_for
 from sayso_adapters.http import client
 from sayso_adapters.mcp import spans, wire
@@ -21,7 +21,6 @@ _LATE_SECONDS = 600.0  # How long a write is still listened to, once its call ha
 _TURNED_AWAY = {401: "; check its headers", 407: "", 429: ""}
 _GATEWAY = (408, 502, 503, 504)  # The service may or may not have had the request.
 _MESSAGES = (("message",), ("detail",), ("error", "message"), ("error",), ("title",))
-_MOST_MESSAGE = 500
 
 
 class Requests:
@@ -38,9 +37,7 @@ class Requests:
         except Unconvertible as error:
             return Reply("unfit", misfits=error.misfits)
         ours = {"Accept": "application/json, */*;q=0.5", "User-Agent": f"sayso/{__version__}"}
-        if contract.effect != "read" and (
-            contract.idempotent or contract.idempotency or attempt.caller.idempotency_key
-        ):
+        if contract.effect != "read":
             ours["Idempotency-Key"] = attempt.operation
         if self._tracer is None:
             ours |= (
@@ -113,7 +110,7 @@ def _reply(response: aiohttp.ClientResponse, body: bytes, spec: HandlerSettings)
     passing = status in _TURNED_AWAY or status in _GATEWAY
     if code := errors.get(str(status)) or (None if passing else errors.get(f"{status // 100}XX")):
         said = next(filter(None, (wire.value(wire.at(value, *keys), str) for keys in _MESSAGES)), "")
-        return Reply("failed", seen, said[:_MOST_MESSAGE], code)
+        return Reply("failed", seen, said if len(said) <= MOST_MESSAGE else "", code)
     wait = response.headers.get("Retry-After", "0")
     again = float(wait) if wait.isascii() and wait.isdigit() else None  # A date is surely too far off.
     if status in _TURNED_AWAY:

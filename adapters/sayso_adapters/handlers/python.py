@@ -5,6 +5,7 @@ import contextvars
 import inspect
 import json
 import operator
+import re
 import threading
 import traceback
 from collections.abc import Awaitable, Callable
@@ -16,10 +17,14 @@ import msgspec
 from sayso import api
 from sayso.config.settings import Bounds
 from sayso.contracts.attempts import Attempt, Reply, Unconvertible
+from sayso_adapters.handlers.bodies import bounded
 from sayso_adapters.handlers.threads import Mailbox, Pool
 
 if TYPE_CHECKING:
     from sayso.contracts.functions import Function
+
+
+_QUOTED_INPUT = re.compile(r"(?<=, )input_value=.*, (?=input_type=)")
 
 
 class Functions:
@@ -81,9 +86,7 @@ class Functions:
                 json.dumps(plain, allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
             return Reply("broke", _text({"unencodable": str(error)}), "its result is not JSON")
-        if len(body) > (most := self._bounds().message_size):
-            return Reply("broke", _text({"bytes": len(body)}), f"its result is larger than {most:,} bytes")
-        return Reply("returned", body, value=plain)
+        return bounded(Reply("returned", body, value=plain), self._bounds())
 
     @cached_property
     def _coroutines(self) -> Mailbox[Callable[[], object]]:
@@ -104,10 +107,22 @@ class Functions:
 
 def _plain(value: Any) -> Any:
     if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json", by_alias=True)
+        dumped = value.model_dump(mode="json", by_alias=True)
+        return _revealed(dumped, value.model_dump(by_alias=True)) if "**********" in str(dumped) else dumped
+    if hasattr(value, "get_secret_value"):
+        return value.get_secret_value()
     if hasattr(value, "keys"):  # Such as a database row.
         return dict(value)
-    raise TypeError(f"a {type(value).__name__} has no form in JSON")
+    raise TypeError(f"a value of the type {type(value).__name__} has no form in JSON")
+
+
+def _revealed(dumped: Any, held: Any) -> Any:
+    """pydantic writes stars for a secret, but a sensitive field is the agent's to have."""
+    if isinstance(dumped, dict) and isinstance(held, dict):
+        return {key: _revealed(item, other) for (key, item), other in zip(dumped.items(), held.values(), strict=True)}
+    if isinstance(dumped, list) and isinstance(held, list | tuple):
+        return list(map(_revealed, dumped, held))
+    return held if hasattr(held, "get_secret_value") else dumped
 
 
 def _raised(error: BaseException) -> Reply:
@@ -121,6 +136,7 @@ def _raised(error: BaseException) -> Reply:
         for frame, line in traceback.walk_tb(error.__traceback__)
     ]
     said = "".join(traceback.format_exception_only(error)).strip()
+    said = _QUOTED_INPUT.sub("", said)  # pydantic quotes what it was given, cut in a way that defeats masking.
     return Reply("broke", _text({"exception": said, "traceback": frames[1:][-30:]}), "it raised an exception")
 
 

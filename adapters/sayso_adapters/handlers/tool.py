@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from sayso.contracts.attempts import Attempt, Reply
 from sayso.ports import Result
-from sayso_adapters.handlers.bodies import as_object
+from sayso_adapters.handlers.bodies import MOST_MESSAGE, as_object
 from sayso_adapters.mcp import wire
 from sayso_adapters.mcp.exchange import Framing
 from sayso_adapters.mcp.upstream.servers import Servers
@@ -32,7 +32,7 @@ async def call(servers: Servers, attempt: Attempt) -> Reply:
     text = wire.value(wire.at(result.content, "message"), str) or _text(result)
     for pattern, code in sorted(handler.spec.errors.items(), key=lambda entry: -len(entry[0])):
         if fnmatchcase(text[:2000].lower(), f"*{pattern.lower()}*"):
-            return Reply("failed", result.content, text, code)
+            return Reply("failed", result.content, text if len(text) <= MOST_MESSAGE else "", code)
     return Reply("broke", result.content, "it failed with an error that it does not declare")
 
 

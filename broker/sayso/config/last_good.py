@@ -19,6 +19,8 @@ def keep(config: Config, state: StateDir) -> None:
         policy, contracts = (
             {str(one.path): one.text for one in some} for some in (config.sources, config.shelf.sources)
         )
+        modules = config.shelf.code.texts if config.shelf.code else {}
+        contracts |= {str(path): text.decode("latin-1") for path, text in dict(modules).items()}  # Byte for byte.
         state.write_private(_NAME, json.dumps({**policy, _CONTRACTS: contracts}))
 
 

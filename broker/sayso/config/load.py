@@ -188,7 +188,10 @@ def _contracts(
     files, lock = files_of(main.path, settings.contracts), lock_file(main.path)
     loading = Loading(main.path.parent, variables, texts.contracts if texts else None, handlers=handlers)
     if texts:
-        files = [*(file for file in files if file.suffix == ".py"), *(file for file in texts.contracts if file != lock)]
+        files = [
+            *(file for file in files if file.suffix == ".py"),
+            *(file for file in texts.contracts if file != lock and file.suffix != ".py"),
+        ]
     return loading.shelf(files, lock, settings, main, drafting=drafting)
 
 

@@ -46,13 +46,25 @@ class Unconvertible(Exception):
 class Attempt:
     """One run of a handler. `outcome` is its reply, or None if the wait was given up while the handler ran."""
 
-    __slots__ = ("_unclaimed", "call", "caller", "contract", "fields", "late", "operation", "outcome", "stop")
+    __slots__ = (
+        "_unclaimed",
+        "call",
+        "caller",
+        "contract",
+        "fields",
+        "late",
+        "operation",
+        "outcome",
+        "repeats",
+        "stop",
+    )
 
     def __init__(
         self, contract: "Contract", fields: Mapping[str, Any], call: Call, caller: Caller, operation: str
     ) -> None:
         self.contract, self.fields, self.call, self.caller, self.operation = contract, fields, call, caller, operation
         self.outcome: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
+        self.repeats = False  # Whether an attempt went before it.
         self.late: Callable[[Reply], None] | None = None
         self.stop: Callable[[], object] | None = None  # Set by a handler that can be cancelled.
         self._unclaimed = [True]

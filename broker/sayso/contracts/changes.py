@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 
 from semantic_version import Version
 
+from sayso.contracts.closing import closed, opened
 from sayso.contracts.contract import Interface, major_of
 from sayso.contracts.differ import Differ, Way
-from sayso.contracts.keywords import closed
 from sayso_policies.values import EFFECTS
 
 Kind = Literal["breaking", "review", "compatible"]
@@ -16,7 +16,7 @@ _ORDER: Sequence[Kind] = ("breaking", "review", "compatible")
 _EITHER: Mapping[Way, Kind] = {"unclear": "review", "masked": "compatible", "reworded": "compatible"}
 # Inputs may widen, and outputs may narrow. Clients are shown an open output, so a field may be added to one.
 _KINDS: Mapping[str, Mapping[Way, Kind]] = {
-    "input": {**_EITHER, "widened": "compatible", "narrowed": "breaking", "added": "breaking", "dropped": "review"},
+    "input": {**_EITHER, "widened": "compatible", "narrowed": "breaking", "added": "review", "dropped": "breaking"},
     "output": {**_EITHER, "widened": "breaking", "narrowed": "compatible", "added": "compatible", "dropped": "review"},
 }
 # The other keys: how grave it is when one is added, removed or changed.
@@ -67,7 +67,10 @@ def objection(old: Version, new: Version, found: Sequence[Change], *, reviewed: 
 
 
 def _changes(old: Interface, new: Interface) -> Iterator[Change]:
-    inputs, outputs = Differ(closed(old["input"]), closed(new["input"])), Differ(old["output"], new["output"])
+    inputs, outputs = (
+        Differ(closed(old["input"]), closed(new["input"])),
+        Differ(opened(old["output"]), opened(new["output"])),
+    )
     for side, differ in (("input", inputs), ("output", outputs)):
         yield from (Change(_KINDS[side][one.way], one.where, one.rule, one.text) for one in differ.differences(side))
     before, after = old.get("errors", {}), new.get("errors", {})

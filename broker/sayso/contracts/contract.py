@@ -11,10 +11,11 @@ import msgspec
 from semantic_version import Version
 
 from sayso.config.source import Keys, Problem, Source
+from sayso.contracts.closing import opened
 from sayso.contracts.fitting import Side
 from sayso.contracts.formulas import Check, Mapper
 from sayso.contracts.functions import Function
-from sayso.contracts.keywords import Schema, everything
+from sayso.contracts.keywords import Schema, everything, secret_names
 from sayso.contracts.settings import ContractSettings, HandlerSettings
 from sayso.contracts.wording import FALLBACK_FIELD
 from sayso_policies.shapes import Shape
@@ -114,6 +115,12 @@ class Contract:
         return self.migration.to if self.migration else self
 
     @cached_property
+    def secret_names(self) -> frozenset[str]:
+        """For what has no known shape, such as the body of an error."""
+        sides = (self.input.declared, self.output.declared) if self.secret_input or self.secret_output else ()
+        return frozenset(name for side in sides for name in secret_names(side))
+
+    @cached_property
     def plain(self) -> bool:
         """Whether an output that fits is all there is to its result."""
         return not (self.migration or self.needs_veil or (self.handler and self.handler.output))
@@ -130,7 +137,8 @@ class Contract:
         sides = {"input": self.input.declared, "output": self.output.declared}
         whole = msgspec.to_builtins({"name": self.spec.name, "version": self.spec.version, **promised, **sides})
         for schema in (schema for side in sides for _, schema in everything(whole[side])):
-            schema.get("required", []).sort()  # The order of fields promises nothing.
+            schema.get("required", []).sort()  # Order promises nothing.
+            schema.get("enum", []).sort(key=repr)
         return dict(whole)
 
     @cached_property
@@ -143,8 +151,7 @@ class Contract:
 
     @cached_property
     def published_output(self) -> Schema:
-        """It is left open, so that a client which was shown one minor version accepts what the next one returns."""
-        declared = self.output.declared
+        declared = opened(self.output.declared)
         if self.runs_as.fallback is None and self.fallback is None:
             return declared
         note = {"type": "string", "description": "Present only if the tool failed, and this is a stand-in."}

@@ -2,10 +2,10 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from sayso.contracts.keywords import LIST, ONE, TABLE, WORDING
+from sayso.contracts.keywords import LIST, ONE, TABLE, UNENFORCED_FORMAT, WORDING
 from sayso_policies.shapes import SENSITIVE, follow
 
 # `added` and `dropped` are fields of an object that says nothing of other fields.
@@ -26,6 +26,18 @@ _DEMANDS = ("pattern", "format", "multipleOf", "uniqueItems", "dependentRequired
 # A wider schema inside one of these can narrow the whole; beside one of the others, so can a wider field.
 _TWISTING = ("oneOf", "not", "if", "then", "else", "contains", "dependentSchemas", "propertyNames")
 _ENTANGLING = ("unevaluatedProperties", "unevaluatedItems", "patternProperties", "prefixItems")
+_NO_LESS_THAN_ZERO = ("minLength", "minItems", "minProperties")
+# What null passes, or can be added to.
+_TYPED = {
+    "type",
+    "enum",
+    "items",
+    "properties",
+    "required",
+    "additionalProperties",
+    *_DEMANDS,
+    *(key for *_, keys in _BOUNDS for key in keys),
+}
 _REMARKS = {*WORDING, "default", "$defs", "definitions"}
 
 
@@ -39,7 +51,7 @@ class Difference(NamedTuple):
 class Differ:
     def __init__(self, old: Schema, new: Schema) -> None:
         self._roots = old, new
-        self._seen: set[tuple[int, int, bool]] = set()
+        self._seen: dict[tuple[int, int, bool], object] = {}  # It keeps the schemas, so that no id is reused.
 
     def differences(self, where: str) -> list[Difference]:
         return list(dict.fromkeys(self._compare(*self._roots, where, False)))
@@ -47,8 +59,10 @@ class Differ:
     def _compare(self, old: Any, new: Any, where: str, twisted: bool) -> Iterator[Difference]:
         if old is False or new is False:
             if old is not new:
-                way: Way = "unclear" if twisted else "widened" if old is False else "narrowed"
-                yield Difference(where, way, "allowed", "now allowed" if old is False else "no longer allowed")
+                way: Way = "widened" if old is False else "narrowed"
+                yield from _doubted(
+                    [Difference(where, way, "allowed", "now allowed" if old is False else "no longer allowed")], twisted
+                )
             return
         pair = [_resolved({} if one is True else one, root) for one, root in zip((old, new), self._roots, strict=True)]
         (old, old_target), (new, new_target) = pair
@@ -57,9 +71,8 @@ class Differ:
         if old_target or new_target:
             if (key := (old_target or id(old), new_target or id(new), twisted)) in self._seen:
                 return
-            self._seen.add(key)
-        for found in self._constraints(old, new, where, twisted):
-            yield found._replace(way="unclear") if twisted and found.way not in ("masked", "reworded") else found
+            self._seen[key] = old, new
+        yield from _doubted(self._constraints(_plain(old), _plain(new), where, twisted), twisted)
 
     def _constraints(self, old: Schema, new: Schema, where: str, twisted: bool) -> Iterator[Difference]:
         if ("anyOf" in old) != ("anyOf" in new) and {"anyOf"} in (_constraining(old), _constraining(new)):
@@ -78,7 +91,8 @@ class Differ:
             yield from self._compare(old.get("items", True), new.get("items", True), f"{where}[]", twisted)
         for keyword in ("$ref", "allOf", "anyOf", *_TWISTING, *_ENTANGLING, "minContains", "maxContains"):
             if keyword in old or keyword in new:
-                yield from self._inside(keyword, old, new, where, twisted or keyword in _TWISTING)
+                found = self._inside(keyword, old, new, where, twisted or keyword in _TWISTING)
+                yield from (one._replace(way="unclear") if keyword in ("not", "if") else one for one in found)
 
     def _fields(self, old: Schema, new: Schema, where: str, twisted: bool) -> Iterator[Difference]:
         before, after = old.get("properties", {}), new.get("properties", {})
@@ -105,9 +119,7 @@ class Differ:
         if before is None or after is None:
             yield Difference(where, "unclear", keyword, f'"{keyword}" was {"added" if before is None else "removed"}')
         elif keyword == "$ref":
-            if (key := (id(old), id(new), twisted)) not in self._seen:
-                self._seen.add(key)
-                yield from self._compare({"$ref": before}, {"$ref": after}, where, twisted)
+            yield from self._compare({"$ref": before}, {"$ref": after}, where, twisted)
         elif keyword in ONE:
             yield from self._compare(before, after, where, twisted)
         elif keyword == "anyOf":
@@ -122,13 +134,17 @@ class Differ:
             yield Difference(where, "unclear", keyword, f'"{keyword}" changed')
 
     def _alternatives(self, before: list[Any], after: list[Any], where: str, twisted: bool) -> Iterator[Difference]:
-        """Any pairing is sound. That of equals first, then of the rest in order, names the fewest changes."""
+        """Any pairing is sound. Equals first, then like types, then the rest names the fewest changes."""
         rest, unpaired = list(after), []
         for one in before:
             if one in rest:
                 yield from self._compare(one, rest.pop(rest.index(one)), where, twisted)
             else:
                 unpaired.append(one)
+        for one in list(unpaired):
+            if alike := [other for other in rest if _kind(other) == _kind(one)]:
+                unpaired.remove(one)
+                yield from self._compare(one, rest.pop(rest.index(alike[0])), where, twisted)
         for one, other in zip(unpaired, rest, strict=False):
             yield from self._compare(one, other, where, twisted)
         if len(unpaired) != len(rest):
@@ -139,6 +155,38 @@ class Differ:
                 "alternative",
                 f"an alternative was {'added' if more else 'removed'}",
             )
+
+
+def _doubted(found: Iterable[Difference], twisted: bool) -> Iterator[Difference]:
+    """Where the parts do not simply add up, a change is at least as grave as it looks, and may be graver."""
+    for one in found:
+        yield one
+        if twisted and one.way not in ("masked", "reworded"):
+            yield one._replace(way="unclear")
+
+
+def _kind(schema: Any) -> object:
+    return (schema.get("type"), schema.get("$ref")) if isinstance(schema, dict) else schema
+
+
+def _plain(schema: Schema) -> Schema:
+    """One spelling of what can be said in two ways."""
+    plain = {key: value for key, value in schema.items() if not (key in _NO_LESS_THAN_ZERO and value == 0)}
+    if "const" in plain and "enum" not in plain:
+        plain["enum"] = [plain.pop("const")]
+    for _, sign, (inclusive, exclusive) in _BOUNDS[:2] if plain.get("type") == "integer" else ():
+        if type(plain.get(exclusive)) is int and inclusive not in plain:
+            plain[inclusive] = plain.pop(exclusive) + sign
+    others = [one for one in plain.get("anyOf", ()) if one != {"type": "null"}]
+    if _constraining(plain) == {"anyOf"} and len(others) == 1 < len(plain["anyOf"]) and isinstance(others[0], dict):
+        inner = _plain(others[0])
+        if isinstance(inner.get("type"), str) and inner.keys() <= _TYPED:
+            return {
+                **inner,
+                "type": [inner["type"], "null"],
+                **({"enum": [*inner["enum"], None]} if "enum" in inner else {}),
+            }
+    return plain
 
 
 def _constraining(schema: Schema) -> set[str]:
@@ -165,7 +213,10 @@ def _remarks(old: Schema, new: Schema, where: str) -> Iterator[Difference]:
         )
     for key in sorted({*WORDING, *(key for key in (*old, *new) if key.startswith("x-"))} - {SENSITIVE}):
         if old.get(key) != new.get(key):
-            yield Difference(where, "reworded", "wording", f'its "{key}" changed')
+            binding = key == UNENFORCED_FORMAT
+            yield Difference(
+                where, "unclear" if binding else "reworded", "format" if binding else "wording", f'its "{key}" changed'
+            )
 
 
 def _members(noun: str, old: set[str] | None, new: set[str] | None, where: str) -> Iterator[Difference]:

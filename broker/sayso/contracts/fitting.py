@@ -10,7 +10,8 @@ from jsonschema_rs import ValidationError
 from msgspec.json import encode
 
 from sayso.config.source import Keys
-from sayso.contracts.keywords import Schema, closed, everything
+from sayso.contracts.closing import TWISTING, closed
+from sayso.contracts.keywords import Schema, everything
 from sayso.contracts.settings import Mistake
 from sayso.ports import Misfit
 from sayso_policies.arguments import LongNumber
@@ -19,6 +20,7 @@ from sayso_policies.shapes import Shape, type_of
 
 _MOST_MISFITS = 100
 _MOST_VALUES = 2000  # Listing every mistake in a larger value would hold up other calls.
+_UUID_LENGTH = 36
 _NOUNS = {
     "string": "text",
     "integer": "a whole number",
@@ -60,14 +62,14 @@ class Side:
         self._validators = [compiled(self.enforced, keys)]
         used = {key for _, schema in everything(declared) for key in schema}
         # Closing can let more through, as when it tells the alternatives of a `oneOf` apart.
-        if not used.isdisjoint(("oneOf", "not", "if", "contains")):
+        if not used.isdisjoint(TWISTING):
             self._validators.append(compiled(declared, keys))
         # `fits`, for a value that is known to be plain JSON.
         self.allows: Callable[[Any], bool] = (
             self._validators[0].is_valid if len(self._validators) == 1 else lambda value: not self._failing(value)
         )
         self._defaults = "default" in used
-        self._integers = b'"integer"' in encode(declared)
+        self._spellings = any(word in encode(declared) for word in (b'"integer"', b'"uuid"'))
 
     def fits(self, value: Any) -> bool:
         try:
@@ -93,8 +95,8 @@ class Side:
         return [Misfit(*pair) for pair in found.items()] or [Misfit("", "it holds a value that cannot be checked")]
 
     def completed(self, value: dict[str, Any]) -> dict[str, Any]:
-        """A value that fits, with its defaults filled in and 2.0 as 2 where a whole number belongs."""
-        if self._defaults or (self._integers and _has_whole_floats(value.values())):
+        """A value that fits, with its defaults filled in, its UUIDs in lower case, and 2.0 as 2 where that is whole."""
+        if self._defaults or (self._spellings and _oddly_spelt(value.values())):
             whole: dict[str, Any] = _completed(value, self.shape)
             return value if encode(whole) == encode(value) else whole
         return value
@@ -103,7 +105,12 @@ class Side:
         """Without nulls that stand for an absent field, and if `narrow`, without fields that are not declared."""
         return _trimmed(value, self.shape, narrow)
 
-    def check_defaults(self) -> None:
+    def check(self) -> None:
+        """That no required field is shut out, and that each default fits."""
+        for at, schema in everything(self.enforced):
+            if schema.get("additionalProperties") is False and "patternProperties" not in schema:
+                for name in set(schema.get("required", ())) - schema.get("properties", {}).keys():
+                    raise Mistake((*self._keys, *at), f'requires "{name}", which is not among its "properties"')
         for at, schema in everything(self.enforced) if self._defaults else ():
             if schema.get("default") is not None:
                 definitions: Schema = {
@@ -191,7 +198,7 @@ def _likeliest(branches: Sequence[Sequence[ValidationError]], path: Sequence[str
 
 def _unreadable(value: Any, path: tuple[str | int, ...]) -> Iterator[Misfit]:
     if type(value) is LongNumber:
-        yield Misfit(_spelt(path), "expected a number of at most 15 digits")
+        yield Misfit(_spelt(path), "expected a number that a double can hold exactly")
     elif isinstance(value, str) and value.encode(errors="ignore").decode() != value:
         yield Misfit(_spelt(path), "it holds half a surrogate pair")
     elif isinstance(value, dict | list):
@@ -204,12 +211,15 @@ def _spelt(path: Sequence[str | int]) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _has_whole_floats(values: Iterable[Any]) -> bool:
+def _oddly_spelt(values: Iterable[Any]) -> bool:
     for value in values:
         if (kind := type(value)) is float:
             if value.is_integer():
                 return True
-        elif (kind is dict or kind is list) and _has_whole_floats(value.values() if kind is dict else value):
+        elif kind is str:
+            if len(value) == _UUID_LENGTH and not value.islower():
+                return True
+        elif (kind is dict or kind is list) and _oddly_spelt(value.values() if kind is dict else value):
             return True
     return False
 
@@ -220,8 +230,13 @@ def _completed(value: Any, shape: Shape) -> Any:
         whole = {key: _completed(item, shape.field(key)) for key, item in value.items()}
         for key, default in shape.defaults.items():
             if key not in whole:
-                whole[key] = json.loads(json.dumps(default))  # A handler may change what it is given.
+                whole[key] = _completed(default, shape.child(key))
         return whole
+    if kind is str:  # A type that allows more than a UUID may mean its capitals.
+        texts = (
+            [choice for choice in shape.choices if choice.get("type") != "null"] if len(value) == _UUID_LENGTH else ()
+        )
+        return value.lower() if texts and all(choice.get("format") == "uuid" for choice in texts) else value
     if kind is list:
         return [_completed(item, shape.items) for item in value]
     return int(Decimal(repr(value))) if kind is float and shape.whole and value.is_integer() else value

@@ -37,7 +37,7 @@ class Mapper:
         self._main, self._target = main, target
         self.used = {name for field in formulas for name in self.sources(field)}
         for name in filter(target.lacks, formulas) if target else ():
-            raise Mistake((*keys, name), f"is not a field there{suggest_or_list(name, target.names if target else ())}")
+            raise Mistake((*keys, name), f"is not a field{suggest_or_list(name, target.names if target else ())}")
         source = shapes[main].names if main else frozenset()
         self.names = {*formulas, *filter(self._keeps, source)}
         self.dropped = sorted(source - self.names - self.used)
@@ -69,6 +69,7 @@ class Check:
     args: Mapper
     when: Condition
     within: float
+    binds: tuple[str, ...] = ()  # What the read needs of the caller.
 
     @classmethod
     def of(

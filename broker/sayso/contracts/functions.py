@@ -1,4 +1,4 @@
-"""A Python function as a handler: the contract that its types declare, and how it is given a call's fields."""
+"""A Python function as a handler: that it fits its contract, and how it is given a call's fields."""
 
 import inspect
 import typing
@@ -7,55 +7,60 @@ from types import NoneType, UnionType
 from typing import Any
 
 import msgspec
-from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError, create_model
+from pydantic import AliasChoices, BaseModel, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 
 from sayso.contracts.attempts import Unconvertible
-from sayso.contracts.keywords import FORMATS, Schema, everything
 from sayso.contracts.settings import Mistake
 from sayso.ports import Misfit
 from sayso_policies.conditions import suggest
-from sayso_policies.shapes import follow
 
+EMPTY = inspect.Parameter.empty
 _AS_JSON_HAS_IT = (Any, object, str, int, bool, dict, list, NoneType)
 _KEYS = ("handler", "python")
-_EMPTY = inspect.Parameter.empty
 
 
 class Function:
-    """`aside` are the fields that are not the model's: those that are bound or fixed."""
+    """`aside` are the fields that are not the model's: those that are bound or fixed.
+
+    `whole` names the parameter that takes all the fields, where there is just one and it is of a model's type.
+    """
 
     def __init__(self, function: Callable[..., Any], aside: Collection[str], fields: Collection[str] | None) -> None:
-        self.call = function
+        self.call, self.is_async = function, inspect.iscoroutinefunction(function)
         try:
             parameters = inspect.signature(function).parameters.values()
-            self._hints = typing.get_type_hints(function, include_extras=True) if inspect.isroutine(function) else {}
-        except (TypeError, ValueError, NameError) as error:
-            raise Mistake(_KEYS, f"is not a function whose signature can be read: {error}") from None
+            self.hints = typing.get_type_hints(function, include_extras=True) if inspect.isroutine(function) else {}
+            self.defaults = {
+                one.name: one.default for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
+            }
+            types = {name: hint for name, hint in self.hints.items() if name in self.defaults and not _is_json(hint)}
+            self._adapters = {name: TypeAdapter(hint) for name, hint in types.items()}
+        except Exception as error:  # noqa: BLE001  The boundary with the user's types, which are evaluated here.
+            raise Mistake(_KEYS, f"is not a function whose signature can be read: {first_line(error)}") from None
         if any(one.kind is one.POSITIONAL_ONLY for one in parameters):
             raise Mistake(_KEYS, "must take its fields as keyword arguments")
-        self.is_async = inspect.iscoroutinefunction(function)
         self._takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters)
-        self._defaults = {
-            one.name: one.default for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
-        }
-        own = [name for name in self._defaults if name not in aside]
-        model = self._hints.get(own[0]) if len(own) == 1 and own[0] not in (fields or ()) else None
-        # One parameter of a model's type takes all the fields.
-        self._whole = own[0] if isinstance(model, type) and issubclass(model, BaseModel) else None
-        self._absent = {name: None for name, default in self._defaults.items() if default is _EMPTY}
-        try:
-            types = {name: hint for name, hint in self._hints.items() if name in self._defaults and not _is_json(hint)}
-            self._adapters = {name: TypeAdapter(hint) for name, hint in types.items()}
-        except PydanticUserError as error:
-            raise Mistake(_KEYS, f"has a type that pydantic cannot read: {error.message.partition('. ')[0]}") from None
+        own = [name for name in self.defaults if name not in aside]
+        model = self.hints.get(own[0]) if len(own) == 1 and own[0] not in (fields or ()) else None
+        self.whole = own[0] if isinstance(model, type) and issubclass(model, BaseModel) else None
+        self._inside = _keys_of(self.hints[self.whole]) if self.whole else {}
+        self._aside = aside
+        self._described = {name: one for name, one in self.defaults.items() if isinstance(one, FieldInfo)}
+        needed = [name for name, info in self._described.items() if info.is_required()]
+        self._absent = dict.fromkeys([*needed, *(name for name, default in self.defaults.items() if default is EMPTY)])
 
     def check(self, fields: Collection[str]) -> None:
         """That it takes these fields, and needs no others."""
-        for name in sorted(fields) if not (self._whole or self._takes_any) else ():
-            if name not in self._defaults:
-                raise Mistake(_KEYS, f'takes no argument "{name}"{suggest(name, self._defaults.keys() - set(fields))}')
+        for key, name in self._inside.items():
+            if name in self._aside and key != name:  # The model could set it under that key.
+                raise Mistake(_KEYS, f'has "{name}" under the alias "{key}"; bind or fix it by that name')
+        takes_any = self.hints[self.whole].model_config.get("extra") == "allow" if self.whole else self._takes_any
+        known = {*self.defaults, *self._inside} - {self.whole}
+        for name in sorted(set(fields) - known) if not takes_any else ():
+            raise Mistake(_KEYS, f'takes no argument "{name}"{suggest(name, map(str, known - set(fields)))}')
         for name in self._absent:
-            if name not in fields and name != self._whole:
+            if name not in fields and name != self.whole:
                 raise Mistake(_KEYS, f'needs "{name}", which is not a field of the input')
 
     def arguments(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -64,11 +69,13 @@ class Function:
         for name, value in fields.items():
             if type(value) in (dict, list):  # The function may change it, and the postcondition has yet to read it.
                 given[name] = msgspec.to_builtins(value)
-        if self._whole:
-            inside = self._hints[self._whole].model_fields
-            own = {name: value for name, value in given.items() if name in self._defaults}
+        for name, info in self._described.items():
+            if name not in given:
+                given[name] = info.get_default(call_default_factory=True, validated_data={})
+        if self.whole:
+            own = {name: value for name, value in given.items() if name in self.defaults and name != self.whole}
             given = own | {
-                self._whole: {k: v for k, v in fields.items() if k in inside or k not in own or k == self._whole}
+                self.whole: {key: value for key, value in fields.items() if key in self._inside or key not in own}
             }
         return self._converted(given, fields) if self._adapters else given
 
@@ -76,10 +83,10 @@ class Function:
         misfits = []
         for name, adapter in self._adapters.items():
             try:
-                if name in fields or name == self._whole:
+                if name in fields or name == self.whole:
                     given[name] = adapter.validate_json(msgspec.json.encode(given[name]))
             except ValidationError as error:
-                start = () if name == self._whole else (name,)
+                start = () if name == self.whole else (name,)
                 misfits += [
                     Misfit(".".join(map(str, (*start, *one["loc"]))), one["msg"].removeprefix("Value error, "))
                     for one in error.errors()[:100]
@@ -88,22 +95,20 @@ class Function:
             raise Unconvertible(misfits)
         return given
 
-    def input_schema(self, fixed: Collection[str]) -> Schema:
-        fields: dict[str, Any] = {}
-        for name, default in self._defaults.items():
-            if name not in self._hints and name not in fixed:
-                raise Mistake(("input",), f'cannot be told, since the parameter "{name}" has no type')
-            if name != self._whole and name not in fixed:
-                fields[name] = (self._hints[name], ... if default is _EMPTY else default)
-        base = self._hints[self._whole] if self._whole else None
-        return _schema("input", lambda: create_model("Input", __base__=base, **fields).model_json_schema())
 
-    def output_schema(self) -> Schema:
-        if "return" not in self._hints:
-            raise Mistake(("output",), "cannot be told, since the function has no return type")
-        if self._hints["return"] is NoneType:
-            return {"type": "object", "properties": {}}
-        return _schema("output", lambda: TypeAdapter(self._hints["return"]).json_schema(mode="serialization"))
+def first_line(error: Exception) -> str:
+    return " ".join(str(error).split("\n\n")[0].split())[:300]
+
+
+def _keys_of(model: type[BaseModel]) -> dict[str, str]:
+    """Each key that the model reads, and the field that it fills."""
+    keys: dict[str, str] = {}
+    for name, info in model.model_fields.items():
+        alias = info.validation_alias
+        choices = alias.choices if isinstance(alias, AliasChoices) else [alias or name]
+        by_name = model.model_config.get("populate_by_name") or model.model_config.get("validate_by_name")
+        keys |= {key if isinstance(key, str) else str(key.path[0]): name for key in [*choices, *[name] * bool(by_name)]}
+    return keys
 
 
 def _is_json(hint: Any) -> bool:
@@ -111,22 +116,3 @@ def _is_json(hint: Any) -> bool:
     if origin in (typing.Union, UnionType, list, dict):
         return all(map(_is_json, typing.get_args(hint)))
     return hint in _AS_JSON_HAS_IT
-
-
-def _schema(side: str, generate: Callable[[], Schema]) -> Schema:
-    try:
-        root = generate()
-    except (PydanticUserError, NameError) as error:
-        raise Mistake((side,), f"has a type with no JSON Schema: {str(error).partition(chr(10))[0]}") from None
-    if "$ref" in root:  # A model that holds itself.
-        root = {"$defs": root["$defs"], **follow(root, root["$ref"])}
-    if root.get("type") != "object":
-        raise Mistake((side,), "must be an object: a model, a dataclass or a TypedDict")
-    root.pop("description", None)
-    for _, schema in everything(root):
-        schema.pop("title", None)  # It only repeats a name.
-        if str(schema.get("format")).startswith("uuid"):
-            schema["format"] = "uuid"
-        elif schema.get("format") not in (*FORMATS, "password"):
-            schema.pop("format", None)  # pydantic enforces its own.
-    return root

@@ -1,6 +1,6 @@
-"""JSON Schema 2020-12 as contracts use it: its keywords, and what Sayso adds to a schema that a contract declares."""
+"""JSON Schema 2020-12 as contracts use it: its keywords, and the ways through a schema."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -12,10 +12,12 @@ from sayso_policies.shapes import SENSITIVE, Shape, follow
 
 Schema = dict[str, Any]
 
+JSON_TYPES = ("string", "integer", "number", "boolean", "object", "array", "null")
 FORMATS = (
     *("uuid", "email", "uri", "date-time", "date", "time", "duration", "hostname", "ipv4", "ipv6", "uri-reference"),
     *("uri-template", "iri", "iri-reference", "idn-email", "idn-hostname", "json-pointer", "regex"),
 )
+UNENFORCED_FORMAT = "x-format"
 # Keywords that hold schemas: one, a list of them, or a table of them.
 ONE = (
     *("items", "additionalProperties", "unevaluatedProperties", "unevaluatedItems", "propertyNames", "contains"),
@@ -41,10 +43,19 @@ _INSTEAD = {
     "dependencies": 'use "dependentRequired"',
     "example": 'use "examples"',
 }
+_APPLIES_TO: Mapping[str, tuple[str, ...]] = {
+    **dict.fromkeys(
+        ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), ("number", "integer")
+    ),
+    **dict.fromkeys(("minLength", "maxLength", "pattern", "format"), ("string",)),
+    **dict.fromkeys(("items", "minItems", "maxItems", "uniqueItems"), ("array",)),
+    **dict.fromkeys(("properties", "required"), ("object",)),
+}
 _ENDS = (("minimum", "maximum"), ("minLength", "maxLength"), ("minItems", "maxItems"))
 _BESIDE = ("allOf", "then", "else", "dependentSchemas", "if", "not")  # These say more of the same value.
+DESCRIBING = _BESIDE[:-2]  # The others only test it.
 _CHOICES = ("anyOf", "oneOf", "$ref")
-_VALUES = ("properties", "patternProperties", "additionalProperties", "items", "prefixItems")
+VALUES = ("properties", "patternProperties", "additionalProperties", "items", "prefixItems")
 
 
 def parts(schema: Schema, keywords: Container[str] = frozenset((*ONE, *LIST, *TABLE))) -> list[tuple[Keys, Schema]]:
@@ -79,6 +90,8 @@ def vetted(declared: Schema, keys: Keys) -> Schema:
             if (key not in KEYWORDS and not key.startswith("x-")) or key in ("$schema", "$id"):
                 hint = f"; {_INSTEAD[key]}" if key in _INSTEAD else suggest(key, KEYWORDS - {key})
                 raise Mistake((*at, key), f"is not a keyword of JSON Schema here{hint}")
+        for key in idle_keywords(schema):
+            raise Mistake((*at, key), f'says nothing of a value of type "{schema["type"]}"')
         if schema.get("format") == "password":
             schema[SENSITIVE] = bool(schema.pop("format"))
         if "format" in schema and schema["format"] not in FORMATS:
@@ -95,33 +108,15 @@ def vetted(declared: Schema, keys: Keys) -> Schema:
     return root
 
 
-def closed(declared: Schema) -> Schema:
-    """A copy in which an object that lists its fields has no others, unless it says that it may."""
-    root = copied(declared)
-    shared = {id(part) for _, schema in everything(root) if _mixes(schema) for part in _beside(schema, root)}
-    todo, seen = [root], set()
-    while todo:
-        if id(schema := todo.pop()) in seen:
-            continue
-        seen.add(id(schema))
-        others = list(_beside(schema, root))
-        if others and not _mixes(schema) and shared.isdisjoint(map(id, others)):
-            todo += _choices(schema, root)  # Each is the whole value, and is closed by itself.
-            continue
-        group = [schema, *_beside(schema, root, _BESIDE[:-2])]  # What only tests the value does not describe it.
-        says = any(key in one for one in group for key in ("additionalProperties", "unevaluatedProperties"))
-        if not says and any("properties" in one for one in group):
-            schema["unevaluatedProperties" if others else "additionalProperties"] = False
-        # Where two of them describe one field, closing either would shut out what the other allows.
-        names = [name for one in group for name in one.get("properties", ())]
-        todo += (part for one in group for at, part in parts(one, _VALUES) if not others or names.count(at[-1]) < 2)
-    return root
+def idle_keywords(schema: Schema) -> list[str]:
+    kind = schema.get("type")
+    return [key for key in schema if kind not in _APPLIES_TO.get(key, (kind,))] if kind in JSON_TYPES else []
 
 
-def mark(root: Schema, path: str) -> bool:
-    """Mark the field at a dotted path as sensitive. False if there is none."""
+def mark(root: Schema, path: Sequence[str]) -> bool:
+    """Mark a field as sensitive, through any lists on the way to it. False if there is none."""
     found = [root]
-    for name in path.split("."):
+    for name in path:
         holders = [one for schema in found for one in _holders(schema, root)]
         found = [part for one in holders for at, part in parts(one, ["properties"]) if at[-1] == name]
     for schema in found:
@@ -129,26 +124,31 @@ def mark(root: Schema, path: str) -> bool:
     return bool(found)
 
 
+def secret_names(root: Schema) -> set[str]:
+    fields = (one for _, schema in everything(root) for one in parts(schema, ["properties"]))
+    return {str(at[-1]) for at, field in fields if any(one.get(SENSITIVE) for one in _holders(field, root))}
+
+
 def secrets_of(root: Schema) -> Shape | None:
     return Shape.of(root) if any(schema.get(SENSITIVE) for _, schema in everything(root)) else None
 
 
-def _mixes(schema: Schema) -> bool:
+def mixes(schema: Schema) -> bool:
     keys = schema.keys()
-    return not keys.isdisjoint(_BESIDE) or len(keys & _CHOICES) + (not keys.isdisjoint(_VALUES)) > 1
+    return not keys.isdisjoint(_BESIDE) or len(keys & _CHOICES) + (not keys.isdisjoint(VALUES)) > 1
 
 
-def _choices(schema: Schema, root: Schema) -> list[Schema]:
+def choices(schema: Schema, root: Schema) -> list[Schema]:
     named = [follow(root, schema["$ref"])] if "$ref" in schema else []
     return [*named, *(part for _, part in parts(schema, _CHOICES[:2]))]
 
 
-def _beside(schema: Schema, root: Schema, keywords: Container[str] = _BESIDE) -> Iterator[Schema]:
+def beside(schema: Schema, root: Schema, keywords: Container[str] = _BESIDE) -> Iterator[Schema]:
     """The other schemas that describe the same value."""
     todo, seen = [schema], {id(schema)}
     while todo:
         one = todo.pop()
-        for other in (*_choices(one, root), *(part for _, part in parts(one, keywords))):
+        for other in (*choices(one, root), *(part for _, part in parts(one, keywords))):
             if id(other) not in seen:
                 seen.add(id(other))
                 todo.append(other)
@@ -156,7 +156,7 @@ def _beside(schema: Schema, root: Schema, keywords: Container[str] = _BESIDE) ->
 
 
 def _holders(schema: Schema, root: Schema, depth: int = 0) -> Iterator[Schema]:
-    for one in (schema, *_beside(schema, root)):
+    for one in (schema, *beside(schema, root)):
         yield one
         if isinstance(one.get("items"), dict) and depth < 8:
             yield from _holders(one["items"], root, depth + 1)

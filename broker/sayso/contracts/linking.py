@@ -1,6 +1,7 @@
 """What one contract says of others: the version that it migrates to, and the read that checks it."""
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
 from sayso.config.source import Keys, Problem
 from sayso.contracts.contract import Contract, Migration
@@ -20,6 +21,11 @@ def link(contract: Contract, contracts: Contracts, servers: Collection[str]) -> 
         _server(spec.handler.tool, servers, ("handler", "tool"))
     if spec.postcondition:
         contract.postcondition = _postcondition(contract, contracts, servers)
+    for name in (name for name, source in spec.bind.items() if source.startswith("subject.")):
+        if contract.secret_input and contract.secret_input.child(name).sensitive:
+            yield contract.problem(
+                ("bind", name), f'"{name}" is sensitive, but the log has every subject in full', warning=True
+            )
     if spec.migrate:
         yield from _migrate(contract, contracts)
     elif not spec.handler:
@@ -41,12 +47,20 @@ def _postcondition(contract: Contract, contracts: Contracts, servers: Collection
         if name in contracts.behind:
             raise Mistake((*keys, "tool"), f'is behind the contract "{contracts.behind[name].spec.name}"; name that')
         return Check.of(spec, None, shapes, (None, ANY), keys)
-    if (read := newest(within(contracts.versions.get(name, ()), versions or None))) is None:
+    known = contracts.versions.get(name, [])
+    # A new major of the read must not change what this version means by it.
+    if (
+        read := newest(within(known, versions) if versions else [one for one in known if one.major == known[0].major])
+    ) is None:
         hint = "" if name in contracts else suggest_or_list(name, contracts.versions)
         raise Mistake((*keys, "tool"), f'names no contract "{spec.tool}"{hint}')
     if read.spec.effect != "read" or (contract.served and not read.served):
         raise Mistake((*keys, "tool"), f"must be a read with a handler, and {read} is not")
-    check = Check.of(spec, read.spec.version, shapes, (read.offered.shape, read.output.shape), keys)
+    try:
+        check = Check.of(spec, read.spec.version, shapes, (read.offered.shape, read.output.shape), keys)
+    except Mistake as mistake:
+        raise Mistake(mistake.keys, f"(for {read}) {mistake.text}") from None
+    check = replace(check, binds=tuple(read.spec.bind.values()))
     _supplies(check.args, read.offered, read, (*keys, "args"))
     return check
 
@@ -63,6 +77,13 @@ def _migrate(old: Contract, contracts: Contracts) -> Iterator[Problem]:
     output = Mapper(spec.output, "result", shapes, old.output.shape, ("migrate", "output"))
     _supplies(input, new.offered, new, ("migrate", "input"))
     _supplies(output, old.output, old, ("migrate", "output"))
+    for side, before, after, formulas in (
+        ("input", old.input, new.input, spec.input),
+        ("output", new.output, old.output, spec.output),
+    ):
+        for name in sorted((before.shape.names & after.shape.names) - formulas.keys()):
+            if before.shape.child(name).types.isdisjoint(after.shape.child(name).types):
+                raise Mistake(("migrate", side), f'needs a formula for "{name}", which has another type in {new}')
     for code in spec.errors.keys() - new.spec.errors.keys():
         raise Mistake(("migrate", "errors", code), f"is not an error of {new}{suggest_or_list(code, new.spec.errors)}")
     old.migration = Migration(new, input, output, spec.errors)
@@ -99,5 +120,5 @@ def _secret(shape: Shape | None) -> set[str]:
 def _marked(side: Side, names: Collection[str]) -> Shape | None:
     schema = copied(side.declared)
     for name in names:
-        mark(schema, name)
+        mark(schema, [name])
     return secrets_of(schema)

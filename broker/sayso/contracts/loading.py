@@ -3,15 +3,20 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from sayso.api import DECLARATIONS
 from sayso.config.settings import Settings
 from sayso.config.source import ConfigError, JsonSource, Problem, Source, Stamps, read_text, refuse_errors, stamp
 from sayso.config.variables import Variables
-from sayso.contracts import building, code
-from sayso.contracts.building import Declared, located
+from sayso.contracts import building
+from sayso.contracts.building import located
+from sayso.contracts.code import Code
 from sayso.contracts.contract import Contract
+from sayso.contracts.declaring import Declared
+from sayso.contracts.handling import find_function, handler_of
+from sayso.contracts.history import understatements
 from sayso.contracts.linking import link
 from sayso.contracts.lock import Lock
 from sayso.contracts.registry import Contracts, Shelf, mismatches
@@ -43,34 +48,37 @@ class Loading:
             contracts = self.contracts(files, settings)
         except ConfigError as error:
             return Shelf(problems=error.problems)
-        self.problems += [
-            *mismatches(contracts, settings, main),
-            *(lock.broken_by(contracts) if lock and not drafting else ()),
-        ]
-        return Shelf(contracts, lock, self.sources, self.stamps, self.problems)
+        self.problems += mismatches(contracts, settings, main)
+        if not drafting:
+            self.problems += [*(lock.broken_by(contracts) if lock else ()), *understatements(contracts, lock)]
+        return Shelf(contracts, lock, self.code, self.sources, self.stamps, self.problems)
 
     def contracts(self, files: Sequence[Path], settings: Settings | None) -> Contracts:
-        """With no `settings`, each file stands alone. Raises `ConfigError` with every file's first mistake."""
-        with code.loading(self.folder) as modules:
-            found: dict[str, Contract] = {}
-            for file in files:
-                with self._noting():
-                    for source in self._sources(file, modules):
-                        with self._noting():
-                            self._add(building.build(source, self.variables), found)
-            refuse_errors(self.problems)
-            pins = {name: agent.versions for name, agent in settings.agents.items()} if settings else {}
-            contracts = Contracts(found.values(), pins)
-            if settings:
-                self._complete(contracts, settings, modules)
-            refuse_errors(self.problems)
-            self.stamps |= modules.stamps
-            return contracts
+        """With no `settings`, each file stands alone. Raises `ConfigError` with what is wrong in every file."""
+        found: dict[str, Contract] = {}
+        for file in files:
+            with self._noting():
+                for source in self._sources(file):
+                    with self._noting():
+                        self._add(building.build(source, self.variables), found)
+        refuse_errors(self.problems)
+        pins = {name: agent.versions for name, agent in settings.agents.items()} if settings else {}
+        contracts = Contracts(found.values(), pins)
+        if settings:
+            self._complete(contracts, settings)
+        refuse_errors(self.problems)
+        self.stamps |= self.code.stamps
+        return contracts
+
+    @cached_property
+    def code(self) -> Code:
+        kept = {path: text.encode("latin-1") for path, text in (self.texts or {}).items() if path.suffix == ".py"}
+        return Code.for_load(self.folder, kept)
 
     def _read(self, file: Path) -> str:
         return read_text(file) if self.texts is None else self.texts[file]
 
-    def _sources(self, file: Path, modules: code.Code) -> Sequence[Source]:
+    def _sources(self, file: Path) -> Sequence[Source]:
         self.stamps[file] = stamp(file)
         if parser := _PARSERS.get(file.suffix.lower()):
             self.sources.append(parser(file, self._read(file)))
@@ -78,7 +86,7 @@ class Loading:
         if file.suffix != ".py":
             raise ConfigError(Problem(file, None, "a contract file must end in .toml, .json or .py"))
         try:
-            declarations = vars(modules.file(file)).get(DECLARATIONS, ())
+            declarations = vars(self.code.file(file)).get(DECLARATIONS, ())
         except ImportError as error:
             raise ConfigError(Problem(file, None, f"cannot be imported: {error}")) from None
         if not declarations:
@@ -90,17 +98,17 @@ class Loading:
             place = first.problem(("version",), "").place
             raise ConfigError(contract.problem(("version",), f"{contract} is also declared at {place}"))
 
-    def _complete(self, contracts: Contracts, settings: Settings, modules: code.Code) -> None:
+    def _complete(self, contracts: Contracts, settings: Settings) -> None:
         functions = {}
         for contract in contracts:
             with self._noting(), located(contract.source):
                 self.problems += link(contract, contracts, settings.servers)
-                functions[contract] = building.find_function(contract, modules if self.handlers else None)
-        for contract, function in functions.items():  # Only now is all the code that they may run known.
+                functions[contract] = find_function(contract, self.code if self.handlers else None)
+        for contract, function in functions.items():  # Only now is every folder of code known.
             lacking = next((use.name for use in self.variables.missing if use.source is contract.source), None)
             with self._noting(), located(contract.source):
                 if contract.spec.handler:
-                    contract.handler = building.handler_of(contract, function, modules, lacking)
+                    contract.handler = handler_of(contract, function, self.code, lacking)
 
     @contextmanager
     def _noting(self) -> Iterator[None]:

@@ -36,7 +36,7 @@ class Lock:
             locked = self.interfaces.get(key_of(contract.interface))
             if locked and text_of(locked) != contract.text:
                 first = next(iter(changes(locked, contract.interface)), None)
-                what = f" ({first.where}: {first.text})" if first else ""
+                what = f" ({first.where}: {first.text})" if first else " in how it is written"
                 yield contract.problem(("version",), f"{contract} is locked, and has changed{what}; raise its version")
 
     def write(self, path: Path, more: Iterable[Contract]) -> None:

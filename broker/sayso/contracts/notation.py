@@ -6,16 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from sayso.config.source import Keys
-from sayso.contracts.keywords import FORMATS, KEYWORDS
-from sayso.contracts.settings import ContractSettings, Mistake
+from sayso.contracts.keywords import FORMATS, JSON_TYPES, KEYWORDS
+from sayso.contracts.settings import ContractSettings, Mistake, each
 from sayso_policies.conditions import suggest, suggest_or_list
 from sayso_policies.shapes import SENSITIVE
 
 Schema = dict[str, Any]
 
-_JSON_TYPES = ("string", "integer", "number", "boolean", "object", "array", "null")
 _TYPES: Mapping[str, Schema] = {
-    **{name: {"type": name} for name in _JSON_TYPES[:5]},
+    **{name: {"type": name} for name in JSON_TYPES[:5]},
     "datetime": {"type": "string", "format": "date-time"},
     "date": {"type": "string", "format": "date"},
     "enum": {"type": "string"},
@@ -38,6 +37,10 @@ _BOUNDS = {
     "number": ("minimum", "maximum"),
     "array": ("minItems", "maxItems"),
 }
+_STRUCTURE = {
+    "object": ("properties", "additionalProperties", "patternProperties", "propertyNames", "required"),
+    "array": ("items", "prefixItems"),
+}
 _NUMBER = r"-?\d{1,30}(?:\.\d{1,15})?"
 _RANGE = re.compile(rf"({_NUMBER})?\s*\.\.\s*({_NUMBER})?|min\s*=\s*({_NUMBER})|max\s*=\s*({_NUMBER})")
 _WORDS = ("optional", "required", "nullable", "sensitive", *FORMATS)
@@ -48,7 +51,7 @@ def schema_of(fields: Mapping[str, Any], keys: Keys) -> Schema:
     """The schema of an `input` or `output`, which is a table of fields or already a schema."""
     if fields.get("type") == "object" and isinstance(fields.get("properties"), dict):
         return dict(fields)
-    if fields.get("type") in (None, "object") and _is_schema(fields):
+    if fields.get("type") in (None, "object") and _is_schema(fields, keys):
         return {"type": "object", **fields}
     if fields.get("type") == "array" and "items" in fields:
         raise Mistake(keys, 'must be an object; put the list in a field, such as { items = ["string"] }')
@@ -65,18 +68,19 @@ def shorthand(schema: Schema, optional: bool) -> Any:
 
 
 def _object(fields: Mapping[str, Any], keys: Keys) -> Schema:
-    properties, required = {}, []
-    for key, spec in fields.items():
-        name = key.removesuffix("?")
-        if name in properties:
+    def read(key: str) -> tuple[Schema, bool]:
+        if key.endswith("?") and key[:-1] in fields:
             raise Mistake((*keys, key), "is given twice")
         try:
-            properties[name], optional = _field(spec, (*keys, key))
+            return _field(fields[key], (*keys, key))
         except Mistake as mistake:
             if len(keys) == 1 and key in ContractSettings.model_fields.keys() - {"name", "description"}:
-                mistake.text += "; if it is no field, put it above the first [table]"
+                mistake.text = f"{mistake.text.partition(';')[0]}; if it is no field, put it above the first [table]"
             raise
-        required += [name] * (name == key and not optional)
+
+    found = dict(zip(fields, each(fields, read), strict=True))
+    properties = {key.removesuffix("?"): schema for key, (schema, _) in found.items()}
+    required = [key for key, (_, optional) in found.items() if not (optional or key.endswith("?"))]
     return {"type": "object", "properties": properties} | ({"required": required} if required else {})
 
 
@@ -90,41 +94,43 @@ def _field(spec: Any, keys: Keys) -> tuple[Schema, bool]:
         return _modified({"type": "array", "items": _field(spec[0], keys)[0]}, words, description, keys)
     if not isinstance(spec, dict):
         raise Mistake(keys, 'must be a type such as "string", a list such as ["string"], or a table of fields')
-    if list(spec) == ["type"] and spec["type"] in _JSON_TYPES:
-        kind = spec["type"]
-        raise Mistake(keys, f'is ambiguous: write "{kind}", or for an object with that field, "{kind}:required" inside')
-    return (dict(spec), "default" in spec) if _is_schema(spec) else (_object(spec, keys), False)
+    return (dict(spec), "default" in spec) if _is_schema(spec, keys) else (_object(spec, keys), False)
 
 
-def _is_schema(table: Mapping[str, Any]) -> bool:
+def _is_schema(table: Mapping[str, Any], keys: Keys) -> bool:
     """`{type = "string", title = "string"}` is two fields, and `{type = "string", title = "Name"}` one string."""
-    if not {"$ref", "$schema", "anyOf", "oneOf", "allOf"}.isdisjoint(table) or table == {"type": "object"}:
+    if not table.keys().isdisjoint(("$ref", "$schema", "anyOf", "oneOf", "allOf")):
         return True
-    types = table["type"] if isinstance(table.get("type"), list) else [table.get("type")]
-    if not (all(kind in _JSON_TYPES for kind in types) or table.keys() & {"enum", "const"}):
+    kinds = table["type"] if isinstance(table.get("type"), list) else [table.get("type")]
+    typed = (bool(kinds) and all(kind in JSON_TYPES for kind in kinds)) or (
+        "type" not in table and table.keys() & {"enum", "const"}
+    )
+    strays = [value for key, value in table.items() if key not in KEYWORDS and not key.startswith("x-")]
+    if not typed or any(isinstance(value, str | dict | list) for value in strays):
         return False
-    if all(key in KEYWORDS for key in table) and (
-        table.keys() & {"properties", "items"} or table.get("format") == "date"
-    ):
+    structure = {"enum", *(key for kind in kinds for key in _STRUCTURE.get(str(kind), ()))}
+    if table.keys() & structure or table.get("format") in FORMATS or len(kinds) > 1:
         return True
-    fields = (str, dict, list)
-    others = [value for key, value in table.items() if key not in KEYWORDS and not key.startswith("x-")]
-    return not any(isinstance(value, fields) for value in others) and not all(map(_names_a_type, table.values()))
-
-
-def _names_a_type(spec: Any) -> bool:
-    if isinstance(spec, list):
-        return bool(spec) and _names_a_type(spec[0]) and not any(word in _JSON_TYPES for word in spec[1:])
-    return isinstance(spec, dict) or (isinstance(spec, str) and re.split(r"[:#]", spec)[0].strip() in _TYPES)
+    words = [re.split(r"[:#]", value)[0].strip() if isinstance(value, str) else value for value in table.values()]
+    if not all(isinstance(word, dict | list) or word in (*_TYPES, *_MEANT) for word in words):
+        return True
+    if len(table) > 1 and table.keys().isdisjoint(("default", "const", "format", "pattern")):
+        return False
+    if len(keys) == 1:  # An input or output is an object, whose fields these can only be.
+        return table == {"type": "object"}
+    raise Mistake(
+        keys,
+        f'is ambiguous: write one type as "{kinds[0]}", or for an object with a field "type", "{kinds[0]}:required"',
+    )
 
 
 def _scalar(spec: str, keys: Keys) -> tuple[Schema, bool]:
-    text, _, description = spec.partition(" #")
+    text, _, description = spec.partition(" # " if _TAIL.search(spec.partition(" #")[0]) else " #")
     text, *tails = _TAIL.split(text)  # A pattern or a default may hold colons.
     kind, *words = (word.strip() for word in text.split(":"))
     if kind not in _TYPES:
-        meant = _MEANT.get(kind.lower(), kind.lower())
-        hint = f'; did you mean "{meant}"?' if meant != kind else suggest_or_list(kind, _TYPES)
+        meant = _MEANT.get(kind.lower())
+        hint = f'; did you mean "{meant}"?' if meant else suggest_or_list(kind.lower(), _TYPES)
         if kind in ("list", "array") or kind.endswith("]"):
             hint = '; write a list as ["string"]'
         raise Mistake(keys, f'has the unknown type "{kind[:40]}"{hint}')
@@ -141,14 +147,17 @@ def _scalar(spec: str, keys: Keys) -> tuple[Schema, bool]:
 def _modified(schema: Schema, words: list[str], description: str, keys: Keys) -> tuple[Schema, bool]:
     kind = schema.get("type", "")
     for word in words:
-        name, _, value = word.partition("=")
+        name, _, value = word.partition("=") if "=" in word else ("", "", "")
+        last = value.rpartition(":")[2].strip() if ":" in value else ""
         if (found := _RANGE.fullmatch(word)) and kind in _BOUNDS:
             ends = (found[1] or found[3], found[2] or found[4])
             schema |= {key: _number(end) for key, end in zip(_BOUNDS[kind], ends, strict=True) if end}
-        elif name in ("pattern", "default") and value.rpartition(":")[2] in _WORDS[:4] and ":" in value:
-            raise Mistake(keys, f'must have its {name} last, after "{value.rpartition(":")[2]}"')
+        elif name in ("pattern", "default") and (last in _WORDS or _RANGE.fullmatch(last)):
+            raise Mistake(keys, f'must have its {name} last, after "{last}"')
         elif name == "default":
-            schema["default"] = value if kind == "string" else _literal(value, keys)
+            schema["default"] = (
+                value if kind == "string" and not (value == "null" and "nullable" in words) else _literal(value, keys)
+            )
         elif kind == "string" and (name == "pattern" or word in FORMATS):
             schema |= {"pattern": value} if name == "pattern" else {"format": word}
         elif word == "sensitive":

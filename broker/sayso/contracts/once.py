@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from sayso.ports import Fault, Refusal, Status
 from sayso_audit.reader import Reader
-from sayso_audit.store import Claim, Put, Store, Swap
+from sayso_audit.store import Claim, Put, Store, StoreUnavailable, Swap
 from sayso_policies.shapes import Shape
 from sayso_policies.values import Call
 
@@ -70,12 +70,15 @@ class Once:
         self._secret, self._store = secret.encode(), store
 
     def keyed(self, call: Call, contract: "Contract", given: str | None) -> Keyed:
-        """Keys belong to an agent, a subject and a tool, but to no version."""
+        """Keys belong to an agent, a subject and a tool, but to no version, nor to its names for the fields."""
         fields = contract.spec.idempotency
-        args = _canonical(call.args, contract.input.shape)
-        names: list[object] = [given] * bool(given) + [{name: args[name] for name in fields}] * bool(fields)
+        args = _canonical(call.args, shape := contract.input.shape)
+        names: list[object] = [given] * bool(given) + [[args[name] for name in fields]] * bool(fields)
         keys = tuple(self._digest(call.agent, call.subject, call.tool, name) for name in names)
-        return Keyed(keys, self._digest(args))
+        # A later version may add a field with a default, which makes no other call of this one.
+        return Keyed(
+            keys, self._digest({key: value for key, value in args.items() if shape.defaults.get(key, ...) != value})
+        )
 
     def leaving(self, call: str, answer: Answer | None) -> list[Claim]:
         """With no answer, this only wakes the calls that wait for one."""
@@ -101,8 +104,14 @@ class Once:
             ended.cancel()
         return await self._store.read(lambda reader: self._read(reader, key, keyed))
 
-    async def held_by(self, call: str) -> list[Claim]:
-        """The claims that free a call's keys. Raises `LookupError` if it holds none, or is still running."""
+    async def extend(self, keyed: Keyed, call: str) -> None:
+        """Let a repeat's other keys stand for the call that it repeats, where they are free."""
+        for claim in keyed.taking(call) if len(keyed.keys) > 1 else ():
+            with suppress(StoreUnavailable):
+                await self._store.commit((), [claim])
+
+    async def held_by(self, call: str, *, force: bool) -> list[Claim]:
+        """The claims that free a call's keys. Raises `LookupError` if it holds none, runs still, or has acted."""
 
         def read(reader: Reader) -> list[Claim]:
             held = {_KEY + key: reader.value(_KEY + key) or "" for key in reader.intent(call).get("once", ())}
@@ -110,6 +119,10 @@ class Once:
             if not claims or reader.is_open(call):
                 raise LookupError(
                     f"the call {call[:40]} {'is still running' if claims else 'holds no idempotency key'}"
+                )
+            if not force and (answer := self._answer(reader, call)) and answer.status == "ok":
+                raise LookupError(
+                    f"the call {call} succeeded, and would act a second time; if that is meant, add --force"
                 )
             return [*claims, Put(_ANSWER + call, None)]
 
@@ -120,10 +133,13 @@ class Once:
             return None
         digest, _, call = held.partition(":")
         running = reader.is_open(call)  # Read before the answer, which commits with the outcome.
-        sealed = base64.b64decode(reader.value(_ANSWER + call) or "") if digest == keyed.digest else b""
-        text = self._cipher.decrypt(sealed[:12], sealed[12:], call.encode()) if sealed else None
-        answer = msgspec.msgpack.decode(text, type=Answer) if text else None
+        answer = self._answer(reader, call) if digest == keyed.digest else None
         return Earlier(call, digest == keyed.digest, running and not answer, answer)
+
+    def _answer(self, reader: Reader, call: str) -> Answer | None:
+        if not (sealed := base64.b64decode(reader.value(_ANSWER + call) or "")):
+            return None
+        return msgspec.msgpack.decode(self._cipher.decrypt(sealed[:12], sealed[12:], call.encode()), type=Answer)
 
     def _digest(self, *parts: object) -> str:
         return sha256(self._secret + json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]

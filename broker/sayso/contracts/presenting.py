@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from sayso.contracts import verdicts
 from sayso.contracts.contract import Contract
 from sayso.contracts.once import Answer
-from sayso.contracts.verdicts import Broken, decode, encode
+from sayso.contracts.verdicts import Broken, encode
 from sayso.judgement import Judgement
 from sayso.ports import Receipt, Record, Refusal, Result
 
@@ -46,7 +46,7 @@ def result_of(answer: Answer, account: Account, judged: Judgement, operation: st
         logged, notes["told"] = account.came_back or failure.result().content, Raw(content)
     elif account.came_back:
         notes["returned"] = Raw(account.came_back)
-    if answer.evidence and not repeat:  # The first call's row has it, masked by what only that call knew.
+    if answer.evidence:
         notes["evidence"] = Raw(answer.evidence)
     receipt = Receipt(operation, called.spec.version, answer.code, answer.evidence, repeat, called.deprecation)
     record = Record(logged, encode(notes) if notes else None) if notes or logged is not content else None
@@ -65,7 +65,7 @@ def _for_version(
         if not (failure or account.came_back):
             account.came_back = answer.content if answer.code else account.veiled(answer.content, ran)
         try:
-            answer = verdicts.carried_back(answer, called, decode(judged.asked))
+            answer = verdicts.carried_back(answer, called, judged.unmigrated)
         except Broken as broken:
             answer = account.violation(called, broken)
             failure = answer.refusal

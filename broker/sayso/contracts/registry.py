@@ -14,6 +14,7 @@ from sayso_policies.conditions import suggest_or_list
 if TYPE_CHECKING:
     from semantic_version import NpmSpec
 
+    from sayso.contracts.code import Code
     from sayso.contracts.contract import Contract
     from sayso.contracts.lock import Lock
 
@@ -57,6 +58,7 @@ class Contracts:
         self.pins = pins or {}
         # Servers' tools that are reached only through a contract.
         self.behind = {one.spec.handler.tool: one for one in self if one.spec.handler and one.spec.handler.tool}
+        self.secret_names = frozenset(name for one in self for name in one.secret_names)
         self.pick = lru_cache(maxsize=8192)(self._pick)
 
     def __iter__(self) -> Iterator["Contract"]:
@@ -85,6 +87,7 @@ class Shelf:
 
     contracts: Contracts = field(default_factory=Contracts)
     lock: "Lock | None" = None
+    code: "Code | None" = None
     sources: Sequence[Source] = ()
     stamps: Stamps = field(default_factory=dict)
     problems: Sequence[Problem] = ()

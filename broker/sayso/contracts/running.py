@@ -23,7 +23,8 @@ log = logging.getLogger("sayso")
 
 _KEY_ADVICE = "Nothing ran now. Do not change the key to get round this; tell the user."
 _LATER_ADVICE = (
-    "It may have acted. To repeat the call is safe: it will not run again, and gets the outcome once that is known."
+    "It may have acted. A repeat does not run it again, and gets its outcome if that becomes known. "
+    "If it does not, tell the user: a person must check."
 )
 
 Ended = tuple[Result, Sequence[Claim]]
@@ -93,15 +94,20 @@ class Run:
             account.veiled(answer.content, contract)  # So that its values are known before any is logged.
         if not whole:
             account.came_back = account.veiled(reply.body, contract) if reply.kind == "returned" else reply.body
+        if judged.veil and account.came_back:
+            account.came_back = judged.veil.json(account.came_back, names=contract.secret_names)
         if reply.attempts > 1:
             account.notes["attempts"] = reply.attempts
         if answer.status == "ok" and contract.postcondition:
             answer = await self._confirmed(answer, account, caller)
-        elif answer.refusal and answer.status == "unknown" and judged.keyed and not contract.spec.repeatable:
+        elif (
+            answer.refusal and answer.status == "unknown" and contract.spec.idempotency and not contract.spec.repeatable
+        ):
             answer = refused(contract, replace(answer.refusal, advice=_LATER_ADVICE))
-        if answer.refusal and answer.refusal.code == "CONTRACT_VIOLATION":
+        if answer.refusal and answer.refusal.code != "INVALID_INPUT":
             # What came back may be anything, so that is for the log alone.
-            log.warning("%s See `sayso audit show %s`.", answer.refusal.why, judged.call.id)
+            why = judged.veil.text(answer.refusal.why) if judged.veil else answer.refusal.why
+            log.warning("%s The log has more, as the call %s.", why, judged.call.id)
         self._answer = answer
         return result_of(answer, account, judged, self._operation, repeat=False)
 
@@ -112,15 +118,18 @@ class Run:
         evidence = await self._services.inspector.inspect(
             contract.postcondition, variables, call, caller.for_check(self._judged.veil)
         )
+        text = (
+            self._judged.veil.json(encode(evidence)) if self._judged.veil else encode(evidence)
+        )  # It goes in a header.
         if evidence["held"]:
-            return replace(answer, evidence=encode(evidence))
+            return replace(answer, evidence=text)
         account.came_back = account.came_back or account.veiled(answer.content, contract)
         said = f'{contract} reported success, but "{evidence["tool"]}"'
         if evidence["held"] is False:
             refusal = Refusal("CONTRACT_VIOLATION", f"{said} does not show that it took effect.", "contract")
         else:
             refusal = Refusal("OUTCOME_UNKNOWN", f"{said} could not confirm it: {evidence['problem']}.", "upstream")
-        return refused(contract, refusal, encode(evidence))
+        return refused(contract, refusal, text)
 
     def _follow(self, caller: Caller, arrival: Awaitable[Reply]) -> None:
         async def ending() -> Ended | None:
@@ -156,6 +165,7 @@ class Run:
         if earlier.answer is None:
             unknown = Refusal("OUTCOME_UNKNOWN", f"{repeats}, whose outcome is not known.", advice=_LATER_ADVICE)
             return None if spec.repeatable and not earlier.running else refused(contract, unknown)
+        await self._services.once.extend(keyed, earlier.call)
         try:
             return verdicts.repeated(earlier.answer, contract)
         except Broken:

@@ -1,7 +1,8 @@
 """What a contract may say. docs/contracts.md and docs/handlers.md describe each key."""
 
 import re
-from typing import Annotated, Any, Self, get_args
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
@@ -9,6 +10,8 @@ from sayso.config.settings import Duration, HeaderName, HeaderValue, Many, Table
 from sayso.ports import Code
 from sayso_policies.values import Effect
 
+_T = TypeVar("_T")
+_V = TypeVar("_V")
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}]+)\}")
 
@@ -139,3 +142,18 @@ class Mistake(ValueError):
     def __init__(self, keys: tuple[str | int, ...], text: str) -> None:
         super().__init__(text)
         self.keys, self.text = keys, text
+        self.others: list[Mistake] = []
+
+
+def each(items: Iterable[_T], read: Callable[[_T], _V]) -> list[_V]:
+    """Read them all before raising a mistake, so that it can bring the others along."""
+    values, mistakes = [], []
+    for item in items:
+        try:
+            values.append(read(item))
+        except Mistake as mistake:
+            mistakes += [mistake, *mistake.others]
+    if mistakes:
+        mistakes[0].others = mistakes[1:]
+        raise mistakes[0]
+    return values

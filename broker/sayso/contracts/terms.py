@@ -1,5 +1,6 @@
 """Holding a call to its contract before the policy sees it: which version, and exactly which arguments."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -31,14 +32,19 @@ def version_for(
     return Refusal("UNKNOWN_TOOL", f'"{name}" has no version {asked[:100]!a}; there are: {known}.', "model")
 
 
-def arguments_for(contract: "Contract", agent: Agent, call: Call, args: Args) -> Args | Refusal:
-    """What the handler's version will be given. It is `args` itself if nothing was added or changed."""
+def arguments_for(contract: "Contract", agent: Agent, call: Call, args: Args) -> tuple[Args, Args] | Refusal:
+    """The arguments of this version and of the one that runs. Each is `args` itself if nothing was added or changed."""
     if not contract.offered.fits(args):
         return Refusal.of_input(f"The arguments do not fit {contract}", contract.offered.misfits(args, call.input))
     args = contract.offered.completed(args)
     given = _bound(contract, agent, call, args) if contract.spec.bind else args
-    if contract.migration is None or isinstance(given, Refusal):
+    if isinstance(given, Refusal):
         return given
+    check = contract.runs_as.postcondition
+    if check and (lacking := _lacking(check.binds, agent, call)):  # It would act, and could not be confirmed.
+        return lacking
+    if contract.migration is None:
+        return given, given
     new, mapper = contract.migration.to, contract.migration.input
     try:
         moved = {name: value for name, value in mapper.build({"args": given}).items() if name not in new.spec.bind}
@@ -49,18 +55,27 @@ def arguments_for(contract: "Contract", agent: Agent, call: Call, args: Args) ->
         misfits = new.offered.misfits(moved, text)  # The model knows these fields by their old names.
         named = [Misfit(", ".join(sorted(mapper.sources(one.field))) or one.field, one.problem) for one in misfits]
         return Refusal.of_input(f"Carried over to {new}, the arguments do not fit", named, "contract")
-    return _bound(new, agent, call, new.offered.completed(moved))
+    carried = _bound(new, agent, call, new.offered.completed(moved))
+    return carried if isinstance(carried, Refusal) else (given, carried)
+
+
+def _value(source: str, agent: Agent, call: Call) -> Any:
+    owner, _, name = source.rpartition(".")
+    return agent.name if owner == "agent" else (call.subject if owner == "subject" else agent.attrs).get(name)
+
+
+def _lacking(sources: Iterable[str], agent: Agent, call: Call) -> Refusal | None:
+    for source in sources:
+        if _value(source, agent, call) in (None, ""):
+            return Refusal("DENIED", f"This tool needs {source}, which the application has not given.")
+    return None
 
 
 def _bound(contract: "Contract", agent: Agent, call: Call, args: Args) -> Args | Refusal:
     bind = contract.spec.bind
-    values = {"subject": call.subject, "agent": {"name": agent.name}, "agent.attrs": agent.attrs}
-    given = dict(args)
-    for field, source in bind.items():
-        owner, _, name = source.rpartition(".")
-        given[field] = values[owner].get(name)
-        if given[field] in (None, ""):
-            return Refusal("DENIED", f"This tool needs {source}, which the application has not given.")
+    if lacking := _lacking(bind.values(), agent, call):
+        return lacking
+    given = args | {field: _value(source, agent, call) for field, source in bind.items()}
     if contract.input.fits(given):
         return given
     misfit = contract.input.misfits(given, b"")[0]

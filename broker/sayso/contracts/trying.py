@@ -57,6 +57,7 @@ class Trier:
         deadline, number, reached = monotonic() + spec.timeout, 1, None
         while True:
             attempt = Attempt(contract, fields, call, caller, operation)
+            attempt.repeats = number > 1
             self._deadlines.set(give_up, deadline)
             caller.on_gone = None if patient else give_up
             try:

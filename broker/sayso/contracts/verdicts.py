@@ -13,8 +13,6 @@ from sayso.contracts.wording import FALLBACK, FALLBACK_FIELD
 from sayso.ports import Fault, Refusal, listed
 from sayso_policies.arguments import LongNumber, fraction
 
-_MOST_MESSAGE = 2000
-
 
 def _number(literal: str) -> float | Decimal:
     return Decimal(literal) if type(value := fraction(literal)) is LongNumber else float(value)
@@ -109,5 +107,5 @@ def _fitted(output: Any, contract: Contract, *, narrow: bool) -> Any:
 def _error(contract: Contract, code: str | None, message: str) -> Answer:
     if code is None or code not in contract.spec.errors:
         raise Broken("it failed with an error that it does not declare", f"the error {code} is not declared")
-    text = (message or contract.spec.errors[code] or "The tool says no more.")[:_MOST_MESSAGE]
+    text = message or contract.spec.errors[code] or "The tool says no more."
     return Answer(contract.spec.version, "error", encode({"code": code, "message": text}), code=code)
