@@ -102,6 +102,15 @@ def test_the_version_must_say_how_much_changed(change, too_small, enough):
     assert objection(*map(Version, enough), found, reviewed=False) is None
 
 
+def test_a_schema_that_holds_itself_can_be_compared_with_one_that_does_not():
+    tree = {
+        "type": "object",
+        "properties": {"a": {"$ref": "#/$defs/T"}},
+        "$defs": {"T": {"items": {"$ref": "#/$defs/T"}, "maxItems": 2}},
+    }
+    assert changes(version({"a?": "any"}), version(tree))[0].kind == "breaking"
+
+
 def keyword(rng, depth):
     def inner():
         return schema(rng, depth + 1)

@@ -118,6 +118,8 @@ def test_an_answer_is_narrowed_to_the_contract_and_the_log_keeps_the_rest(world)
         ((418, b"<html>"), "BAD", None),
         ((500, {"trace": "inner"}), "CONTRACT_VIOLATION", "contract"),
         ((200, {"n": "inner"}), "CONTRACT_VIOLATION", "contract"),
+        ((200, b"<html>inner</html>"), "CONTRACT_VIOLATION", "contract"),
+        ((200, b'{"n": 1, "inner'), "CONTRACT_VIOLATION", "contract"),
         ((307, b"", {"Location": "/elsewhere"}), "CONTRACT_VIOLATION", "contract"),
         ((401, {}), "UNAVAILABLE", "upstream"),
         ((429, {}), "UNAVAILABLE", "upstream"),

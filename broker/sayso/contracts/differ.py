@@ -51,7 +51,7 @@ class Difference(NamedTuple):
 class Differ:
     def __init__(self, old: Schema, new: Schema) -> None:
         self._roots = old, new
-        self._seen: dict[tuple[int, int, bool], object] = {}  # It keeps the schemas, so that no id is reused.
+        self._seen: set[tuple[object, object, bool]] = set()
 
     def differences(self, where: str) -> list[Difference]:
         return list(dict.fromkeys(self._compare(*self._roots, where, False)))
@@ -69,9 +69,9 @@ class Differ:
         yield from _remarks(old, new, where)
         twisted = twisted or any(key in one for one in (old, new) for key in _ENTANGLING)
         if old_target or new_target:
-            if (key := (old_target or id(old), new_target or id(new), twisted)) in self._seen:
+            if (key := (old_target or _shown(old), new_target or _shown(new), twisted)) in self._seen:
                 return
-            self._seen[key] = old, new
+            self._seen.add(key)
         yield from _doubted(self._constraints(_plain(old), _plain(new), where, twisted), twisted)
 
     def _constraints(self, old: Schema, new: Schema, where: str, twisted: bool) -> Iterator[Difference]:

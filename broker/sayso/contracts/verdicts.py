@@ -13,6 +13,8 @@ from sayso.contracts.wording import FALLBACK, FALLBACK_FIELD
 from sayso.ports import Fault, Refusal, listed
 from sayso_policies.arguments import LongNumber, fraction
 
+_NO_OBJECT = ({"text"}, {"result"})  # How a handler gives what is not an object.
+
 
 def _number(literal: str) -> float | Decimal:
     return Decimal(literal) if type(value := fraction(literal)) is LongNumber else float(value)
@@ -40,7 +42,11 @@ def answer_to(reply: Reply, contract: Contract, args: dict[str, Any]) -> tuple[A
             output = mapper.build({"args": args, "result": value}) if mapper else value
         except Unworkable as error:
             raise Broken("its result could not be made into its output", str(error)) from None
-        output = _fitted(output, contract, narrow=not contract.handler.function)
+        # To narrow a page of text to no fields at all would make a success of it.
+        foreign = isinstance(output, dict) and output.keys() in _NO_OBJECT and (names := contract.output.shape.names)
+        output = _fitted(
+            output, contract, narrow=not (contract.handler.function or (foreign and names.isdisjoint(output)))
+        )
         return Answer(spec.version, "ok", encode(output)), output is value
     if reply.kind == "failed":
         return _error(contract, reply.code, reply.why), not (spec.handler and spec.handler.errors)
