@@ -77,7 +77,9 @@ def test_examples_load_and_links_lead_somewhere(name, tmp_path):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", TEXT[name]):
         path = PAGES[name].parent / target if target else PAGES[name]
         assert path.exists(), target
-        assert not anchor or re.search(rf"^#+ {anchor.replace('-', '.`?')}`?$", path.read_text(), re.I | re.M), anchor
+        assert not anchor or re.search(
+            rf"^#+ [`[]*{anchor.replace('-', '.`?')}[]`]*$", path.read_text(), re.I | re.M
+        ), anchor
 
 
 def test_the_commands_on_the_log_page_run(project):

@@ -94,7 +94,9 @@ async def serve(config: Config, opened: Callable[[Broker], None], ready: Callabl
         relays.draining = True
         listener.stop_accepting()
         door.end_listening()
+        handlers.drain()
         await broker.journal.idle(lifetime.patience)
+        pipeline.stop_waiting()
         await asyncio.gather(servers.close(), handlers.close())
         await asyncio.gather(listener.close(_LAST_ANSWERS_SECONDS), relays.close())
         await broker.journal.idle(1)

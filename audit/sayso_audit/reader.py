@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from sayso_audit.schema import STRETCH, LogError, check_format
+from sayso_audit.schema import STRETCH, VIEWS, LogError, check_format
 
 Row = dict[str, Any]
 
@@ -47,6 +47,8 @@ class Reader:
 
     def sql(self, query: str) -> tuple[list[str], list[Any]]:
         """The columns and rows of a user's query, which can neither write nor attach another file."""
+        for name in VIEWS.keys() - {name for (name,) in self.rows("SELECT name FROM sqlite_master")}:
+            self.rows(VIEWS[name].replace("VIEW", "TEMP VIEW IF NOT EXISTS", 1))
         self._db.set_authorizer(_only_reads)
         try:
             return self._fetch(query, ())
@@ -80,10 +82,6 @@ class Reader:
         for name, value in (item for row in found for item in row.items() if item[1]):
             notes.setdefault(name, value)
         return notes
-
-    def intent(self, call: str) -> Row:
-        rows = self.rows("SELECT body FROM events WHERE call = ? AND kind = 'intent'", call)
-        return json.loads(rows[0][0]) if rows else {}
 
     def is_open(self, call: str) -> bool:
         return not self.rows("SELECT 1 FROM events WHERE call = ? AND kind = 'outcome'", call)
@@ -151,6 +149,10 @@ class Reader:
 
     def value(self, key: str) -> str | None:
         return next((str(value) for (value,) in self.rows("SELECT value FROM state WHERE key = ?", key)), None)
+
+    def values_ending(self, prefix: str, end: str) -> list[tuple[str, str]]:
+        query = "SELECT key, value FROM state WHERE key >= ? AND key < ? AND substr(value, ?) = ?"
+        return self.rows(query, prefix, prefix + _LAST, -len(end), end)
 
     def document(self, hash: str) -> bytes:
         for (text,) in self.rows("SELECT CAST(text AS BLOB) FROM documents WHERE hash = ?", hash):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from sayso.catalog import Catalog
 from sayso.contracts import terms
+from sayso.contracts.attempts import Unworkable
 from sayso.ports import Refusal
 from sayso_policies.arguments import BadArguments, parse
 from sayso_policies.conditions import suggest
@@ -81,7 +82,7 @@ def admit(
         why = f'This tool is confirmed by "{check.tool}", which this agent may not call.'
         return unfit(call, tool, "contract", "check", Refusal("DENIED", why), contract)
     if contract:
-        return _under(contract, tool, agent, call, args)
+        return _under(contract, catalog, agent, call, args)
     checker = catalog.pins[tool.name].pinned.input if tool.name in catalog.pins else None
     mismatch = checker.mismatch(call.input, args) if checker else None
     if mismatch and tool.strict:
@@ -99,13 +100,21 @@ def unfit(
     return Unfit(named, tool, Decision.of([Reason(source, name, "deny", refusal.why)]), refusal, contract)
 
 
-def _under(contract: "Contract", tool: Tool, agent: Agent, call: Call, sent: dict[str, Any]) -> Admitted | Unfit:
+def _under(contract: "Contract", catalog: Catalog, agent: Agent, call: Call, sent: dict[str, Any]) -> Admitted | Unfit:
+    tool, handler = catalog.tool_of(contract), contract.runs_as.handler
     found = terms.arguments_for(contract, agent, call, sent)
     if isinstance(found, Refusal):
         return unfit(call, tool, "contract", "input" if found.code == "INVALID_INPUT" else "bind", found, contract)
     own, args = found
+    facts = Facts(tool)
+    if handler and handler.spec.tool and (behind := catalog.behind(contract.runs_as)):
+        try:
+            facts = Facts(tool, behind=(behind, dict(handler.given(args))))
+        except Unworkable as error:
+            why = f"The arguments cannot be carried over to its tool: {error}."
+            return unfit(call, tool, "contract", "input", Refusal("INVALID_INPUT", why, "contract"), contract)
     input = call.input if args is sent else msgspec.json.encode(args)
-    return Admitted(replace(call, version=contract.spec.version, input=input, args=args), Facts(tool), contract, own)
+    return Admitted(replace(call, version=contract.spec.version, input=input, args=args), facts, contract, own)
 
 
 def refusal_for(decision: Decision) -> Refusal:

@@ -69,7 +69,7 @@ class Catalog:
         self.exposed = exposed_names(self.tools, self.prefixes, self.contracts.versions)
         self.tools |= {f"{what}:{server}": self.describe(f"{what}:{server}") for server in servers for what in _OTHERS}
         self._versions = {
-            name: [as_tool(one, self.describe(name), self._behind(one)) for one in versions if not one.migration]
+            name: [as_tool(one, self.describe(name), self.behind(one)) for one in versions if not one.migration]
             for name, versions in self.contracts.versions.items()
         }
         self.tools |= {name: versions[-1] for name, versions in self._versions.items()}
@@ -113,7 +113,11 @@ class Catalog:
         policy = self._config.policy
         if (caller := policy.agents.get(agent)) is None or tool.name in self.contracts.behind:
             return False
-        return caller.watch or policy.laxest(caller, tool) != "deny"
+        contract = self.contracts.pick(tool.name, None, tool.version) if tool.version else None
+        behind = self.behind(contract) if contract else None
+        rules = (rule for rule in (policy.in_scope(caller, behind) if behind else ()) if not (rule.when or rule.watch))
+        barred = behind and any(rule.then == "deny" and rule.reaches(behind.name, tool.name) for rule in rules)
+        return caller.watch or (policy.laxest(caller, tool) != "deny" and not barred)
 
     def owners(self, spelling: str) -> list[str]:
         """The servers that this name could belong to."""
@@ -154,7 +158,7 @@ class Catalog:
             holds=holds,
         )
 
-    def _behind(self, contract: "Contract") -> Tool | None:
+    def behind(self, contract: "Contract") -> Tool | None:
         """The server's tool that runs a contract. Its labels count even before its server has answered."""
         name = contract.spec.handler.tool if contract.spec.handler else None
         return self.tools.get(name) or self.describe(name) if name else None

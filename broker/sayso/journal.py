@@ -26,6 +26,7 @@ from sayso_policies.veil import Veil
 Ending = tuple[Event, Sequence[Claim]]
 
 _encode = msgspec.json.Encoder().encode
+_SURELY_FITS = 64 << 10
 _CRASHED = Refusal("OUTCOME_UNKNOWN", "Sayso stopped before this call was answered.", "sayso").result()
 
 
@@ -194,13 +195,16 @@ class Journal:
             settle(False)
 
     async def catch_up(self) -> None:
-        if owed := self._owed:
-            self._owed = []
-            try:
-                await self.store.commit([e for e, _ in owed], [c for _, claims in owed for c in claims], owed=True)
-            except StoreUnavailable as error:
-                for outcome, claims in owed:
-                    self._owe(error, outcome, claims, if_written=False)
+        owed, self._owed = self._owed, []
+        await asyncio.gather(*(self._pay(*ending) for ending in owed))
+
+    async def _pay(self, outcome: Event, claims: Sequence[Claim]) -> None:
+        try:
+            await self.store.commit((outcome,), claims, owed=True)
+        except StoreUnavailable as error:
+            if len(outcome.content or b"") + len(outcome.notes or b"") > _SURELY_FITS:  # Only a late one is so large.
+                outcome, claims = replace(outcome, content=_encode({"withheld": str(error)}), notes=None), ()
+            self._owe(error, outcome, claims, if_written=False)
 
     def _intent(self, judged: Judgement, session: Session, extras: bytes | None, keyed: Keyed | None) -> Event:
         call, decision, facts, redactor = judged.call, judged.decision, judged.facts, self._redactor()

@@ -116,6 +116,11 @@ class Pipeline:
         self._sessions.leave(ticket.session)
         return result
 
+    def stop_waiting(self) -> None:
+        """Answer the calls whose handlers are still running, as if their time were up."""
+        if "_contracts" in vars(self):
+            self._contracts.trier.stop_waiting()
+
     @cached_property
     def _contracts(self) -> "Services":
         from sayso.contracts.evidence import Inspector
@@ -165,6 +170,5 @@ def _checked(judged: Judgement, result: Result) -> Result:
 
 
 def _refused(call: Call, refusal: Refusal, instead_of: Result) -> Result:
-    if refusal.code in ("CONTRACT_VIOLATION", "OUTCOME_UNKNOWN") and call.key is None:  # Only a read has no key.
-        refusal = replace(refusal, advice="The tool only reads, so you may try again.")
+    refusal = refusal if call.key else refusal.for_read()  # Only a read has no key.
     return replace(refusal.result(), receipt=instead_of.receipt, record=instead_of.record)

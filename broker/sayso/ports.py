@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sayso_policies.values import Call
 from sayso_policies.veil import Veil
@@ -61,6 +62,11 @@ class Refusal(Struct, frozen=True):
     @classmethod
     def of_input(cls, lead: str, misfits: Sequence[Misfit], fault: Fault = "model") -> "Refusal":
         return cls("INVALID_INPUT", f"{lead}. {listed(misfits)}", fault, None, tuple(misfits))
+
+    def for_read(self) -> "Refusal":
+        return (
+            replace(self, advice="The tool only reads, so you may try again.") if self.code in _AFTER_DISPATCH else self
+        )
 
     def masked(self, mask: Callable[[str], str]) -> "Refusal":
         misfits = tuple(Misfit(mask(one.field), mask(one.problem)) for one in self.misfits)

@@ -34,25 +34,36 @@ _REPEAT = Reason("repeat", "outcome-unknown", "ask", "The identical call may hav
 
 def decide(policy: Policy, call: Call, facts: Facts) -> Decision | Need:
     tool, agent = facts.tool, policy.agents[call.agent]
-    plan = policy.plan(agent, tool)
-    if plan.needs and (missing := plan.needs.difference(facts.gathered)):
+    plan, inner = policy.plan(agent, tool), policy.plan(agent, facts.behind[0]) if facts.behind else None
+    needs = plan.needs | inner.needs if inner else plan.needs
+    if needs and (missing := needs.difference(facts.gathered)):
         return Need(missing)
 
+    found = _matching(plan, call, tool, agent, facts)
+    if inner and facts.behind:
+        behind, args = facts.behind
+        also = _matching(inner, replace(call, args=args), behind, agent, facts)
+        found += [(rule, outcome) for rule, outcome in also if rule.reaches(behind.name, tool.name)]
+    reasons = tuple([_reason(rule, outcome) for rule, outcome in found]) if found else ()
+    others = (*tool.holds, _REPEAT) if facts.may_have_acted else tool.holds
+    if facts.mismatch:
+        text = f"The arguments do not fit the tool's schema, which is not enforced: {facts.mismatch}."
+        others = (*others, Reason("schema", "input", "allow", text))
+    return _conclude(agent.autonomy, tool.effect, reasons, others, agent.watch)
+
+
+def _matching(plan: Plan, call: Call, tool: Tool, agent: Agent, facts: Facts) -> list[tuple[Rule, bool | Failure]]:
     variables = dict(facts.gathered)
     for name in plan.given:
         variables[name] = _GIVEN[name](call, tool, agent)
-    reasons: list[Reason] = []
+    found: list[tuple[Rule, bool | Failure]] = []
     for group in plan.groups:
         if group.screen is None or _evaluate(group.screen, plan, call, variables) is not False:
             for rule in group.rules:
                 outcome = _evaluate(rule.when, plan, call, variables) if rule.when else True
                 if outcome is True or (outcome is not False and rule.then != "allow"):
-                    reasons.append(_reason(rule, outcome))
-    others = (*tool.holds, _REPEAT) if facts.may_have_acted else tool.holds
-    if facts.mismatch:
-        text = f"The arguments do not fit the tool's schema, which is not enforced: {facts.mismatch}."
-        others = (*others, Reason("schema", "input", "allow", text))
-    return _conclude(agent.autonomy, tool.effect, tuple(reasons), others, agent.watch)
+                    found.append((rule, outcome))
+    return found
 
 
 @lru_cache(maxsize=1024)  # Most calls end in one of a few ways.

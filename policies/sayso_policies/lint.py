@@ -13,7 +13,7 @@ from sayso_policies.conditions import suggest, suggest_or_list
 from sayso_policies.reading import Note, Reading, title
 from sayso_policies.rules import AUTONOMY, Policy, Rule, is_glob, matches
 from sayso_policies.shapes import Shape
-from sayso_policies.syntax import Const, Op, Ref
+from sayso_policies.syntax import Const, Op, Ref, walk
 from sayso_policies.values import STRICTNESS, Agent, Door, Effect, Kind, Tool
 
 _OPPOSITE = {"<=": ">", "<": ">=", ">=": "<", ">": "<=", "==": "!=", "!=": "=="}
@@ -90,7 +90,7 @@ class Linter:
             if rule.then == "allow" and tools and agents:
                 yield from self._reach_of_allow(rule, agents, tools)
             if rule.when:
-                flaws = list(self._condition(rule, tools, certain))
+                flaws = [*self._condition(rule, tools, certain), *_absent_versions(rule, tools)]
                 yield from flaws
                 if tools and agents and certain and not any(flaw.severity == "error" for flaw in flaws):
                     yield from self._idle(rule, agents, tools)
@@ -178,6 +178,19 @@ class Linter:
         # Where something stricter hides the rule, an error would fail the very reload that tightens the policy.
         open_to = [tool.name for tool in tools if any(self._policy.laxest(agent, tool) == "allow" for agent in agents)]
         yield Flaw("error" if open_to else "warning", rule.name, "when", text, tuple(open_to))
+
+
+def _absent_versions(rule: Rule, tools: Sequence[Tool]) -> Iterator[Flaw]:
+    """A test of `version` that no version passes. One that migrates is decided as the version that runs."""
+    assert rule.when
+    versions = sorted({tool.version for tool in tools if tool.version})
+    for node in walk(rule.when.tree) if tools else ():
+        match node:
+            case Op("_==_" | "_!=_" | "startsWith" as name, (Ref(("version",)), Const(str(text)))):
+                fits = str.startswith if name == "startsWith" else str.__eq__
+                if not any(fits(tool.version or "", text) for tool in tools):
+                    why = f'no call is decided as version "{text}"; those that run are: {", ".join(versions) or "none"}'
+                    yield Flaw("error", rule.name, "when", why, tuple(tool.name for tool in tools))
 
 
 def may_name(pattern: str, server: str) -> bool:

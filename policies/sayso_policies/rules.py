@@ -48,6 +48,16 @@ class Rule(Struct, frozen=True, kw_only=True):
             and (self.kinds is None or tool.kind in self.kinds)
         )
 
+    def reaches(self, behind: str, contract: str) -> bool:
+        """Whether a rule on a server's tool also holds when a contract calls it.
+
+        One that names the contract has had its say. To deny a whole server is to keep agents to its contracts.
+        """
+        patterns = [
+            one for one in self.tools if self.when or self.then != "deny" or one != f"{behind.partition('.')[0]}.*"
+        ]
+        return self.then != "allow" and matches(behind, patterns) and not matches(contract, self.tools)
+
 
 class Group(Struct, frozen=True):
     """Rules that can all be skipped when their `screen` is false."""

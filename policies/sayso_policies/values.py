@@ -84,6 +84,7 @@ class Facts(Struct, frozen=True):
     mismatch: str | None = None  # How the arguments do not fit a schema that is not enforced.
     may_have_acted: bool = False
     gathered: Mapping[str, Any] = {}
+    behind: tuple[Tool, dict[str, Any]] | None = None  # The server's tool that a contract would call, and with what.
 
 
 class Need(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Any
 from urllib.parse import quote, quote_plus
 
@@ -13,6 +13,7 @@ from sayso_policies.redaction import MASK
 from sayso_policies.shapes import Shape, type_of
 
 _ALL = f'"{MASK}"'.encode()
+_START = 24  # A long value is known by its start, since a message may cut it short.
 _SHORTEST_PART, _SHORTEST_ANYWHERE = 3, 6
 _MOST_PARTS = 200  # Beyond these, values are found only whole, or the time would grow with the square of the size.
 
@@ -35,19 +36,30 @@ class Veil:
         try:
             for shape in marks:
                 hidden = self._fields(hidden, shape)
-            hidden = self._recurrences(self._named(hidden, names) if names else hidden)
+            hidden = self._named(hidden, names) if names else hidden
+            # Few values recur, and to look for each in all the text at once is far quicker than in each string.
+            left = _encode(hidden)
+            parts = (
+                [part for part in self._parts if _encode(part[:_START])[1:-1] in left]
+                if b"\\ud" not in left
+                else self._parts
+            )
+            hidden = self._recurrences(hidden, parts)
             return data if hidden == value else _encode(hidden)
         except RecursionError:
             return _ALL
 
-    def text(self, text: str) -> str:
+    def text(self, text: str, parts: Sequence[str] | None = None) -> str:
         if text in self._whole:
             return MASK
-        for part in self._parts:
-            if part in text and len(part) >= _SHORTEST_ANYWHERE:
-                text = text.replace(part, MASK)
-            elif part in text:
+        for part in self._parts if parts is None else parts:
+            if part[:_START] not in text:
+                continue
+            if len(part) < _SHORTEST_ANYWHERE:
                 text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(part)}(?![A-Za-z0-9])", MASK, text)
+            else:
+                first, *others = text.replace(part, MASK).split(part[:_START])
+                text = MASK.join([first, *(other[_shared(other, part[_START:]) :] for other in others)])
         return text
 
     def _fields(self, value: Any, shape: Shape) -> Any:
@@ -83,7 +95,7 @@ class Veil:
                 self._learn(item)
         elif value not in (None, "", MASK) and not isinstance(value, bool) and (text := str(value)) not in self._whole:
             self._whole.add(text)
-            if len(text) >= _SHORTEST_PART and len(self._parts) < _MOST_PARTS:
+            if len(text) >= _SHORTEST_PART and len(self._whole) <= _MOST_PARTS:
                 # As an exception may quote it, or a reply the request that held it.
                 forms = {
                     text,
@@ -95,20 +107,26 @@ class Veil:
                 }
                 self._parts = sorted([*self._parts, *forms], key=len, reverse=True)
 
-    def _recurrences(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._key(key, at): self._recurrences(item) for at, (key, item) in enumerate(value.items())}
-        if isinstance(value, list):
-            return list(map(self._recurrences, value))
-        if type(value) is str:
-            return self.text(value)
+    def _recurrences(self, value: Any, parts: Sequence[str]) -> Any:
+        if (kind := type(value)) is str:
+            return self.text(value, parts) if parts else MASK if value in self._whole else value
+        if kind is dict:
+            keys = [self._key(key, at, parts) for at, key in enumerate(value)] if parts else value
+            return {key: self._recurrences(item, parts) for key, item in zip(keys, value.values(), strict=True)}
+        if kind is list:
+            return [self._recurrences(item, parts) for item in value]
         return MASK if len(text := str(value)) >= _SHORTEST_PART and text in self._whole else value
 
-    def _key(self, key: str, position: int) -> str:
+    def _key(self, key: str, position: int, parts: Sequence[str]) -> str:
         """A key may be data too. One that is only words is a field's name, which masking would lose and give away."""
-        if len(key) < _SHORTEST_ANYWHERE or key.replace("_", "").isalpha() or (masked := self.text(key)) == key:
+        if len(key) < _SHORTEST_ANYWHERE or key.replace("_", "").isalpha() or (masked := self.text(key, parts)) == key:
             return key
         return f"{masked} {position + 1}"
+
+
+def _shared(one: str, other: str) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (ours, theirs) in pairs if ours != theirs), min(len(one), len(other)))
 
 
 def _encode(value: Any) -> bytes:

@@ -137,6 +137,7 @@ def test_a_log_from_before_contracts_gains_their_view(project):
         == project.cli("audit", "show", project.calls()[0]["id"]).exit_code
         == 0
     )
+    assert project.cli("audit", "sql", "SELECT count(*) FROM contract_calls").stdout.split()[-1] == "0"
     project.start().stop()
     assert (project.sql("SELECT * FROM contract_calls"), len(project.calls())) == ([], 1)
     with closing(sqlite3.connect(project.log)) as db:

@@ -20,6 +20,15 @@ class Out(BaseModel):
            k: SecretStr = SecretStr("own-default")) -> Out:
     return Out(token="issued-" + "4471", seen=[repr(tags), repr(q), k.get_secret_value(), str(len(pin.get_secret_value()))])
 
+class Base(BaseModel):
+    name: str
+
+class User(Base):
+    ssn: SecretStr
+
+{DECORATOR % ""}def overfull() -> Base:
+    return User(name="a", ssn="issued-" + "7710")
+
 {DECORATOR % ""}def forgetful() -> Out:
     return Out(token="issued-" + "9902")
 """
@@ -37,6 +46,7 @@ def test_pydantics_defaults_and_secrets(project):
         "token": "issued-4471",
         "seen": ["[]", "None", "own-default", "8"],
     }
+    assert client.post("overfull").status == 502
     assert "Field required" in logged(project, client.post("forgetful"))["output"]
     kept = str(project.sql("SELECT * FROM payloads"))
     assert [value for value in ("98765432", "issued-") if value in kept] == []

@@ -210,3 +210,19 @@ def test_a_tools_labels_count_before_its_server_has_answered_and_no_retry_gets_p
     )
     assert project.start().client("modern").call("fetch").code in ("UNAVAILABLE", "APPROVAL_PENDING")
     assert len(project.received()) == 1
+
+
+def test_rules_on_a_tool_hold_behind_its_contract_but_for_a_denial_of_the_whole_server(project):
+    body = '[handler]\ntool = "s.refund"\nargs = { amount = "args.cents / 100" }'
+    contract(project, "pay", body, effect="write", input='{ cents = "integer" }')
+    contract(project, "look", 'handler = { tool = "s.echo" }')
+    rules = (
+        rule("large", "ask", "args.amount > 100")
+        + rule("only-contracts", "deny", tools="s.*")
+        + rule("no", "deny", tools="s.ec*")
+    )
+    client = serve(project, scripted() + rules).client()
+    assert [client.call("pay", {"cents": cents}).code for cents in (10000, 10100)] == ["ok", "APPROVAL_PENDING"]
+    assert (client.call("look").code, 'it also denies the contract "look"' in project.output) == ("DENIED", True)
+    assert client.tools().keys() == {"pay"}
+    assert project.cli("check", "pay", '{"cents": 10100}').stdout.startswith("ask")

@@ -1,11 +1,14 @@
 """Idempotency keys: at most once, across races and restarts."""
 
+import resource
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from tests.contracts.shelf import contract, handlers, last, logged, ran, serve, subject
-from tests.harness import OTHER_KEY, until
+from tests.harness import OTHER_KEY, listening, until
 
 HANDLERS = """
 import uuid
@@ -74,6 +77,8 @@ def test_a_header_does_not_get_round_the_fields_nor_another_spelling_round_a_uui
     client, id = shop.client(), "7c9e6679-7425-40de-944b-e07fc1f90ae7"
     assert len({client.post("refund", {"order": "b"}, key(text)).body for text in ("k2", "k3")}) == 1
     assert [client.post("refund", {"order": "c"}, key(text)).status for text in ("k2", "k3")] == [422, 422]
+    shop.cli("contracts", "release", client.post("refund", {"order": "b"}).headers["x-sayso-operation"], "--force")
+    assert (client.post("refund", {"order": "b"}, key("k3")).status, len(ran(shop, "b"))) == (200, 2)
     assert client.post("by_uuid", {"order": id}).json == client.post("by_uuid", {"order": id.upper()}).json
 
 
@@ -160,3 +165,48 @@ def test_keys_outlive_a_crash_and_a_new_version(project):
     assert [project.cli("contracts", "release", operation).exit_code for _ in range(2)] == [0, 1]
     assert (client.call("refund", stuck).code, len(ran(project, "k"))) == ("ok", 2)
     assert project.cli("audit", "verify").exit_code == 0
+
+
+@pytest.mark.slow
+def test_a_broker_that_is_stopping_starts_no_handler_and_answers_every_call(project):
+    handlers(project, HANDLERS)
+    contract(project, "refund", BY_ORDER, **SIDES)
+    client = serve(project, "[bounds]\nhandlers = 2").client()
+    with ThreadPoolExecutor(5) as pool:
+        replies = {}
+        for number, gate in enumerate(["never", "soon", "soon", "soon", "soon"]):
+            replies[number] = pool.submit(client.post, "refund", {"order": f"o{number}", "gate": gate})
+            until(lambda: len(project.calls()) == len(replies) and ran(project, "o0"))
+        until(lambda: ran(project, "o1"))
+        project.broker.terminate()
+        until(lambda: not listening(project.port))
+        (project.folder / "soon").touch()
+        assert [reply.result().status for reply in replies.values()] == [504, 200, 503, 503, 503]
+    assert project.broker.wait(20) == 0
+    assert project.start().client().post("refund", {"order": "o2", "gate": "soon"}).status == 200
+
+
+@pytest.mark.slow
+def test_a_late_answer_outlasts_a_locked_log(project):
+    client, arguments = stock(project).client(), {"order": "n", "gate": "late"}
+    contract(project, "hasty", BY_ORDER + 'timeout = "1s"', **SIDES)
+    project.cli("reload")
+    with ThreadPoolExecutor() as pool, closing(sqlite3.connect(project.log, isolation_level=None)) as db:
+        first = pool.submit(client.post, "hasty", arguments)
+        until(lambda: ran(project, "n"))
+        db.execute("BEGIN IMMEDIATE")
+        assert first.result().status == 504
+        (project.folder / "late").touch()
+    until(lambda: (row := logged(project, first.result()))["late_status"] and row["status"] == "unknown")
+    assert (client.post("hasty", arguments).status, len(ran(project, "n"))) == (200, 1)
+
+
+def test_a_late_result_that_does_not_fit_the_disk_holds_up_no_other(project):
+    handlers(project, "def big(order, size):\n    wait_for('late')\n    return {'id': 'x' * size}")
+    sides = SIDES | {"input": '{ order = "string", size = "integer" }', "python": "big"}
+    contract(project, "big", BY_ORDER + 'timeout = "50ms"', **sides)
+    client = serve(project, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4 << 20, 4 << 20))).client()
+    large, small = (client.post("big", {"order": order, "size": size}) for order, size in (("p", 6 << 20), ("q", 1)))
+    (project.folder / "late").touch()
+    assert until(lambda: logged(project, small)["late_output"]) == '{"id":"x"}'
+    assert "withheld" in until(lambda: logged(project, large)["late_output"])

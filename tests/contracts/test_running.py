@@ -228,6 +228,11 @@ def test_a_write_that_times_out_is_unknown_and_its_late_outcome_is_logged(shop):
     assert shop.cli("audit", "verify").exit_code == 0
 
 
+def test_the_log_has_what_a_failed_read_was_told(shop):
+    reply = shop.client().post("stored", {"key": "broken"})
+    assert json.loads(logged(shop, reply)["told"]) == reply.json and b"only reads" in reply.body
+
+
 def test_a_write_whose_caller_left_is_logged_when_it_ends(shop):
     connection = shop.client().open("POST", '{"gate": "left"}', path="/tools/blocking")
     until(lambda: {"gate": "left"} in ran(shop, "held"))

@@ -107,3 +107,10 @@ def test_so_are_those_in_what_a_service_says_of_a_failure(project):
 def test_a_value_that_is_also_a_fields_name_takes_no_name_away():
     shape = Shape.of({"properties": {"pin": {"x-sensitive": True}, "amount": {}}})
     assert Veil().json(b'{"pin":"amount","amount":5}', shape) == b'{"pin":"[masked]","amount":5}'
+
+
+def test_many_values_and_one_that_was_cut_short_are_found_again():
+    values, veil = [f"üser{number}@example.com" for number in range(199)] + ["9" * 7 + "x" * 300], Veil()
+    veil.json(json.dumps({"all": values}).encode(), Shape.of({"properties": {"all": {"x-sensitive": True}}}))
+    said = json.dumps([f"no {values[198]} now", f"bad '{values[199][:200]}'"]).encode()
+    assert json.loads(veil.json(said)) == ["no [masked] now", "bad '[masked]'"]

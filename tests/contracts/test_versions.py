@@ -135,6 +135,7 @@ def test_a_rule_is_checked_against_every_version_that_runs(project):
     def said(when):
         return project.write(rule("large", "deny", when, "pay"), TOP).cli("policy", "check").stdout
 
+    assert 'no call is decided as version "3."' in said('version.startsWith("3.") && args.cents > 1')
     assert 'may miss calls to "pay" 2.0.0' in said("has(args.amount) && args.amount > 100")
     assert '"pay" 1.0.0 has no argument "cents"' in said("args.cents > 10000") and "1 error" in said(
         "args.cents > 10000"

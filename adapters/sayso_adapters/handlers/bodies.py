@@ -23,7 +23,9 @@ def as_object(body: bytes, *, is_json: bool) -> bytes:
 def bounded(reply: Reply, bounds: Bounds) -> Reply:
     """A result is held to the same bounds as a request."""
     if len(reply.body) > bounds.message_size:
-        return Reply("broke", why=f"its result is larger than {bounds.message_size:,} bytes")
-    if deeper_than(reply.body, bounds.json_depth):
-        return Reply("broke", why=f"its result is nested more than {bounds.json_depth} levels deep")
-    return reply
+        why = f"its result is larger than {bounds.message_size:,} bytes"
+    elif deeper_than(reply.body, bounds.json_depth):
+        why = f"its result is nested more than {bounds.json_depth} levels deep"
+    else:
+        return reply
+    return Reply("broke", msgspec.json.encode({"withheld": why, "bytes": len(reply.body)}), why)

@@ -43,6 +43,9 @@ class Dispatch:
     def output_of(self, result: Result) -> bytes:
         return tool.output_of(result, as_text=False)
 
+    def drain(self) -> None:
+        self._functions.draining = True
+
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()

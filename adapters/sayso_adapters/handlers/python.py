@@ -19,11 +19,13 @@ from sayso.config.settings import Bounds
 from sayso.contracts.attempts import Attempt, Reply, Unconvertible
 from sayso_adapters.handlers.bodies import bounded
 from sayso_adapters.handlers.threads import Mailbox, Pool
+from sayso_policies.shapes import Shape
 
 if TYPE_CHECKING:
     from sayso.contracts.functions import Function
 
 
+_STARS = "**********"  # How pydantic writes a secret.
 _QUOTED_INPUT = re.compile(r"(?<=, )input_value=.*, (?=input_type=)")
 
 
@@ -31,6 +33,7 @@ class Functions:
     """Each contract has its own threads, so one that hangs starves no other. Coroutines share one loop."""
 
     def __init__(self, bounds: Callable[[], Bounds]) -> None:
+        self.draining = False  # What starts now might be cut off half way.
         self._bounds = bounds
         self._home: Mailbox[tuple[Attempt, Reply]] = Mailbox(
             asyncio.get_running_loop(), lambda ended: ended[0].finish(ended[1])
@@ -53,6 +56,9 @@ class Functions:
         function = handler.function
         if not attempt.begin():
             return
+        if self.draining and not attempt.caller.checking:
+            self._home.post((attempt, Reply("unsent", why="Sayso is stopping")))
+            return
         try:
             api.running.set(attempt.context)
             value = function.call(**function.arguments(attempt.fields))
@@ -61,7 +67,7 @@ class Functions:
             elif type(value) is not dict and inspect.isawaitable(value):  # A plain decorator hides an `async def`.
                 self._coroutines.post(partial(contextvars.copy_context().run, self._spawn, attempt, value))
             else:
-                self._home.post((attempt, self._returned(value)))
+                self._home.post((attempt, self._returned(value, attempt)))
         except BaseException as error:  # noqa: BLE001  The boundary with the user's code, which may even exit.
             self._home.post((attempt, _raised(error)))
 
@@ -72,15 +78,17 @@ class Functions:
 
     async def _wait(self, attempt: Attempt, value: Awaitable[Any]) -> None:
         try:
-            reply = self._returned(await value)
+            reply = self._returned(await value, attempt)
         except BaseException as error:  # noqa: BLE001  The same boundary.
             reply = Reply("lost", why="it was cancelled") if self._tasks[attempt].cancelling() else _raised(error)
         del self._tasks[attempt]
         self._home.post((attempt, reply))
 
-    def _returned(self, value: Any) -> Reply:
+    def _returned(self, value: Any, attempt: Attempt) -> Reply:
         try:
             plain = msgspec.to_builtins({} if value is None else value, enc_hook=_plain, str_keys=True)
+            if (marks := attempt.contract.secret_output) and _STARS in str(plain):
+                plain = _revealed(plain, msgspec.to_builtins(value, enc_hook=_exposed, str_keys=True), marks)
             body = msgspec.json.encode(plain)
             if b"null" in body:  # msgspec writes NaN as null.
                 json.dumps(plain, allow_nan=False)
@@ -107,22 +115,34 @@ class Functions:
 
 def _plain(value: Any) -> Any:
     if hasattr(value, "model_dump"):
-        dumped = value.model_dump(mode="json", by_alias=True)
-        return _revealed(dumped, value.model_dump(by_alias=True)) if "**********" in str(dumped) else dumped
+        return value.model_dump(mode="json", by_alias=True)
     if hasattr(value, "get_secret_value"):
-        return value.get_secret_value()
+        return _STARS
     if hasattr(value, "keys"):  # Such as a database row.
         return dict(value)
     raise TypeError(f"a value of the type {type(value).__name__} has no form in JSON")
 
 
-def _revealed(dumped: Any, held: Any) -> Any:
-    """pydantic writes stars for a secret, but a sensitive field is the agent's to have."""
-    if isinstance(dumped, dict) and isinstance(held, dict):
-        return {key: _revealed(item, other) for (key, item), other in zip(dumped.items(), held.values(), strict=True)}
-    if isinstance(dumped, list) and isinstance(held, list | tuple):
-        return list(map(_revealed, dumped, held))
-    return held if hasattr(held, "get_secret_value") else dumped
+def _exposed(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(by_alias=True)
+    return (
+        value.get_secret_value()
+        if hasattr(value, "get_secret_value")
+        else dict(value)
+        if hasattr(value, "keys")
+        else None
+    )
+
+
+def _revealed(starred: Any, exposed: Any, shape: Shape, marked: bool = False) -> Any:
+    """A secret is the agent's to have where the contract declares a sensitive field, and nowhere else."""
+    marked = marked or shape.sensitive
+    if isinstance(starred, dict) and isinstance(exposed, dict):
+        return {key: _revealed(item, exposed.get(key), shape.field(key), marked) for key, item in starred.items()}
+    if isinstance(starred, list | tuple) and isinstance(exposed, list | tuple) and len(starred) == len(exposed):
+        return [_revealed(item, other, shape.items, marked) for item, other in zip(starred, exposed, strict=True)]
+    return exposed if marked and starred == _STARS else starred
 
 
 def _raised(error: BaseException) -> Reply:

@@ -20,6 +20,11 @@ class Deadlines:
     def call_off(self, callback: Callable[[], None]) -> None:
         self._due.pop(callback, None)
 
+    def bring_forward(self) -> None:
+        """Every time is up now."""
+        self._due = dict.fromkeys(self._due, 0.0)
+        self._ring()
+
     def _arm(self, when: float) -> None:
         if self._timer:
             self._timer.cancel()

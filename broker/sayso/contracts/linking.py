@@ -23,9 +23,7 @@ def link(contract: Contract, contracts: Contracts, servers: Collection[str]) -> 
         contract.postcondition = _postcondition(contract, contracts, servers)
     for name in (name for name, source in spec.bind.items() if source.startswith("subject.")):
         if contract.secret_input and contract.secret_input.child(name).sensitive:
-            yield contract.problem(
-                ("bind", name), f'"{name}" is sensitive, but the log has every subject in full', warning=True
-            )
+            raise Mistake(("bind", name), "cannot be sensitive, since the log has every subject in full")
     if spec.migrate:
         yield from _migrate(contract, contracts)
     elif not spec.handler:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from sayso.contracts.contract import Contract
 
 _KEY, _ANSWER = "once/", "answer/"
+_ENDED = "ended/"  # Never set: to clear it wakes the calls that wait.
 
 
 class Keyed(Struct, frozen=True):
@@ -41,7 +42,7 @@ class Keyed(Struct, frozen=True):
         return [Swap(_KEY + key, None, f"{self.digest}:{call}") for key in self.keys]
 
     def freeing(self, call: str) -> list[Claim]:
-        return [*(Put(_KEY + key, None) for key in self.keys), Put(_ANSWER + call, None)]
+        return [*(Put(_KEY + key, None) for key in self.keys), Put(_ENDED + call, None)]
 
 
 class Answer(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -73,7 +74,7 @@ class Once:
         """Keys belong to an agent, a subject and a tool, but to no version, nor to its names for the fields."""
         fields = contract.spec.idempotency
         args = _canonical(call.args, shape := contract.input.shape)
-        names: list[object] = [given] * bool(given) + [[args[name] for name in fields]] * bool(fields)
+        names: list[object] = [given] * bool(given) + [[args[name] for name in sorted(fields)]] * bool(fields)
         keys = tuple(self._digest(call.agent, call.subject, call.tool, name) for name in names)
         # A later version may add a field with a default, which makes no other call of this one.
         return Keyed(
@@ -83,17 +84,17 @@ class Once:
     def leaving(self, call: str, answer: Answer | None) -> list[Claim]:
         """With no answer, this only wakes the calls that wait for one."""
         if answer is None:
-            return [Put(_ANSWER + call, None)]
+            return [Put(_ENDED + call, None)]
         nonce = os.urandom(12)
         sealed = nonce + self._cipher.encrypt(nonce, msgspec.msgpack.encode(answer), call.encode())
-        return [Put(_ANSWER + call, base64.b64encode(sealed).decode())]
+        return [Put(_ANSWER + call, base64.b64encode(sealed).decode()), Put(_ENDED + call, None)]
 
     async def earlier(self, key: str, keyed: Keyed, patience: float) -> Earlier | None:
         """The call that holds a key, once it has ended or `patience` has run out. None if the key is free again."""
         first = await self._store.read(lambda reader: self._read(reader, key, keyed))
         if not (first and first.same_arguments and first.running):
             return first
-        ended = asyncio.ensure_future(self._store.watch(_ANSWER + first.call))
+        ended = asyncio.ensure_future(self._store.watch(_ENDED + first.call))
         try:
             again = await self._store.read(lambda reader: self._read(reader, key, keyed))  # It may just have ended.
             if again != first:
@@ -114,8 +115,7 @@ class Once:
         """The claims that free a call's keys. Raises `LookupError` if it holds none, runs still, or has acted."""
 
         def read(reader: Reader) -> list[Claim]:
-            held = {_KEY + key: reader.value(_KEY + key) or "" for key in reader.intent(call).get("once", ())}
-            claims: list[Claim] = [Swap(key, value, None) for key, value in held.items() if value.endswith(f":{call}")]
+            claims: list[Claim] = [Swap(key, value, None) for key, value in reader.values_ending(_KEY, f":{call}")]
             if not claims or reader.is_open(call):
                 raise LookupError(
                     f"the call {call[:40]} {'is still running' if claims else 'holds no idempotency key'}"

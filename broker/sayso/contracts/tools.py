@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from sayso.config.load import Config
 from sayso.config.source import Problem
 from sayso_policies.conditions import suggest, suggest_or_list
-from sayso_policies.rules import is_glob, matches
 from sayso_policies.shapes import Shape
 from sayso_policies.values import EFFECTS, Reason, Tool
 
@@ -77,15 +76,17 @@ def doubts(
                 yield contract.problem(keys, text, warning=True)
     for name, contract in config.contracts.behind.items():
         for rule in config.policy.rules:
-            hides = rule.then == "deny" and not rule.when and any(map(is_glob, rule.tools))
             if (
-                rule.then != "allow"
-                and not hides
-                and matches(name, rule.tools)
-                and not matches(contract.spec.name, rule.tools)
+                rule.then == "deny"
+                and not rule.when
+                and rule.agents == ("*",)
+                and rule.reaches(name, contract.spec.name)
             ):
-                text = f'it does not apply to "{name}" behind the contract "{contract.spec.name}"; name that instead'
+                text = f'it also denies the contract "{contract.spec.name}", behind which "{name}" is hidden already'
                 yield config.rule_places[rule.name].problem("tools", text, warning=True)
+        if (said := describe(name)).effect_source == "config" and said.effect != "read" == contract.spec.effect:
+            text = f'it is allowed and retried as a read, though [tools] says that "{name}" is {said.effect}'
+            yield contract.problem(("effect",), text, warning=True)
 
 
 def _strays(contract: "Contract", tool: Tool) -> list[str]:

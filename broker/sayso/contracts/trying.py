@@ -67,7 +67,7 @@ class Trier:
                 self._deadlines.call_off(give_up)
                 caller.on_gone = None
             if reply is None:
-                why = f"it did not answer within {spec.timeout:g} s"
+                why = "Sayso is stopping" if monotonic() < deadline else f"it did not answer within {spec.timeout:g} s"
                 return (
                     None
                     if caller.gone and not patient
@@ -82,6 +82,9 @@ class Trier:
                 return replace(reached or reply, attempts=number)
             await asyncio.sleep(pause)
             number += 1
+
+    def stop_waiting(self) -> None:
+        self._deadlines.bring_forward()
 
     def _arrived(self, name: str) -> None:
         self._overdue -= Counter([name])

@@ -92,6 +92,7 @@ def marked_as_fallback(output: bytes) -> bytes:
 
 
 def refused(contract: Contract, refusal: Refusal, evidence: bytes | None = None) -> Answer:
+    refusal = refusal.for_read() if contract.runs_as.spec.effect == "read" else refusal
     result = refusal.result()
     return Answer(contract.spec.version, result.status, result.content, result.fault, None, refusal, evidence)
 
