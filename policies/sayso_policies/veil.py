@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import quote, quote_plus
 
 import msgspec
+import re2
 
 from sayso_policies.arguments import decode
 from sayso_policies.redaction import MASK
@@ -14,6 +15,7 @@ from sayso_policies.shapes import Shape, type_of
 
 _ALL = f'"{MASK}"'.encode()
 _START = 24  # A long value is known by its start, since a message may cut it short.
+_WORTH_A_PATTERN = 10 << 20
 _SHORTEST_PART, _SHORTEST_ANYWHERE = 3, 6
 _MOST_PARTS = 200  # Beyond these, values are found only whole, or the time would grow with the square of the size.
 
@@ -24,11 +26,12 @@ class Veil:
     def __init__(self) -> None:
         self._whole: set[str] = set()
         self._parts: list[str] = []
+        self._last = (b"", 0)  # What was last masked, and how many values were known by then.
 
     def json(self, data: bytes, *shapes: Shape | None, names: Set[str] = frozenset()) -> bytes:
         """JSON text without what these shapes mark as sensitive, what stands under these `names`, and known values."""
         marks = [shape for shape in shapes if shape]
-        if not (marks or names or self._whole):
+        if not (marks or names) and (not self._whole or (data, len(self._whole)) == self._last):
             return data
         hidden = value = decode(data.decode(errors="replace"))
         if isinstance(value, str) and data.lstrip()[:1] != b'"':  # It is ambiguous, so no field can be told.
@@ -37,15 +40,9 @@ class Veil:
             for shape in marks:
                 hidden = self._fields(hidden, shape)
             hidden = self._named(hidden, names) if names else hidden
-            # Few values recur, and to look for each in all the text at once is far quicker than in each string.
-            left = _encode(hidden)
-            parts = (
-                [part for part in self._parts if _encode(part[:_START])[1:-1] in left]
-                if b"\\ud" not in left
-                else self._parts
-            )
-            hidden = self._recurrences(hidden, parts)
-            return data if hidden == value else _encode(hidden)
+            hidden = self._recurrences(hidden, self._parts_in(_encode(hidden)))
+            self._last = data if hidden == value else _encode(hidden), len(self._whole)
+            return self._last[0]
         except RecursionError:
             return _ALL
 
@@ -61,6 +58,15 @@ class Veil:
                 first, *others = text.replace(part, MASK).split(part[:_START])
                 text = MASK.join([first, *(other[_shared(other, part[_START:]) :] for other in others)])
         return text
+
+    def _parts_in(self, data: bytes) -> Sequence[str]:
+        """Few values recur, and to look for them in all the text at once is far quicker than in each string."""
+        starts = [_encode(part[:_START])[1:-1] for part in self._parts]
+        if b"\\ud" in data:  # It was written with other escapes.
+            return self._parts
+        if len(starts) * len(data) > _WORTH_A_PATTERN and not re2.search(b"|".join(map(re2.escape, starts)), data):
+            return ()
+        return [part for part, start in zip(self._parts, starts, strict=True) if start in data]
 
     def _fields(self, value: Any, shape: Shape) -> Any:
         """What is out of place is hidden too: a misspelt or misplaced field is as sensitive as the right one."""

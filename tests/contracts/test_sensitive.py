@@ -112,5 +112,7 @@ def test_a_value_that_is_also_a_fields_name_takes_no_name_away():
 def test_many_values_and_one_that_was_cut_short_are_found_again():
     values, veil = [f"üser{number}@example.com" for number in range(199)] + ["9" * 7 + "x" * 300], Veil()
     veil.json(json.dumps({"all": values}).encode(), Shape.of({"properties": {"all": {"x-sensitive": True}}}))
-    said = json.dumps([f"no {values[198]} now", f"bad '{values[199][:200]}'"]).encode()
-    assert json.loads(veil.json(said)) == ["no [masked] now", "bad '[masked]'"]
+    for padding in ("", "." * 100_000):
+        said = json.dumps([f"no {values[198]} now", f"bad '{values[199][:200]}'", padding]).encode()
+        assert json.loads(veil.json(said)) == ["no [masked] now", "bad '[masked]'", padding]
+        assert json.loads(veil.json(json.dumps([f"to {values[5]}", padding]).encode()))[0] == "to [masked]"
