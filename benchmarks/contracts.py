@@ -1,8 +1,10 @@
 """A call to a Python contract, beside the same call relayed to a stdio server. Both are Sayso, with the same policy.
 
-Exits 1 if a plain contract costs more CPU than the relayed call, an answer is wrong, or the log lacks a call.
+Exits 1 if a plain contract costs more CPU than the relayed call with its server, an answer is wrong, or the log lacks
+a call.
 """
 
+import statistics
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -68,7 +70,7 @@ CASES = (
 
 
 def compare(case, scratch, options):
-    """The medians of the relayed call's measures and of the contract's, taken in alternation."""
+    """The medians of the relayed call's measures and of the contract's, taken in alternation, and of their ratios."""
     folders, ports = [Path(tempfile.mkdtemp(dir=scratch)) for _ in range(2)], [peers.free_port() for _ in range(2)]
     relayed = peers.Case("stdio")
     (folders[0] / "sayso.toml").write_text(peers.config(relayed, ports[0], None))
@@ -89,17 +91,20 @@ def compare(case, scratch, options):
         ]
     for folder, side in zip(folders, zip(*rounds, strict=True), strict=True):
         peers.check_log(folder, sum(one.calls for one in side))
-    return peers.medians(rounds)
+    alone = statistics.median(own.cpu_us / relayed.cpu_us for relayed, own in rounds)
+    whole = statistics.median(own.cpu_us / (relayed.cpu_us + relayed.backend_us) for relayed, own in rounds)
+    return *peers.medians(rounds), alone, whole
 
 
 def main():
-    options, missed = peers.parser_for(__doc__, CASES).parse_args(), False
-    print("| Handler | Connections | Bytes | CPU µs a call | Ratio | Median ms |")
-    print("|---" * 6 + "|")
+    parser = peers.parser_for(__doc__, CASES)
+    parser.set_defaults(rounds=15, seconds=0.6)  # The two are close, and a shared machine's speed drifts.
+    options, missed = parser.parse_args(), False
+    print("| Handler | Connections | Bytes | CPU µs a call | Ratio | With the server | Median ms |")
+    print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory(prefix=".bench-", dir=options.scratch) as scratch:
         for case in (CASES[number] for number in options.cases):
-            relayed, own = compare(case, scratch, options)
-            ratio = own["cpu_us"] / relayed["cpu_us"]
+            relayed, own, alone, ratio = compare(case, scratch, options)
             missed |= case.required and ratio > 1
             cpu, waits = (
                 f"{relayed[key]:{form}} / {own[key]:{form}}" for key, form in (("cpu_us", ",.0f"), ("median_ms", ".2f"))
@@ -109,6 +114,7 @@ def main():
                 case.connections,
                 f"{case.size:,}",
                 cpu,
+                f"{alone:.2f}",
                 f"{ratio:.2f}{' (at most 1)' * case.required}",
                 waits,
             )

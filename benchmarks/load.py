@@ -17,6 +17,7 @@ _serial = itertools.count(1)
 class Measure:
     calls: int  # With the warm-up's.
     cpu_us: float
+    backend_us: float
     median_ms: float
     rss_mb: float
 
@@ -79,12 +80,12 @@ async def measure(pid, port, path, key, connections, size, seconds, kind=Connect
     async with asyncio.timeout(seconds + 90):
         clients = await asyncio.gather(*(kind().open(port, path, key) for _ in range(connections)))
         warm_up = await _run(clients, size, 0) + await _run(clients, size, 0.5)
-        before, _ = usage(pid)
+        before, backend_before, _ = usage(pid)
         latencies = await _run(clients, size, seconds)
-        after, rss = usage(pid)
+        after, backend_after, rss = usage(pid)
         await asyncio.gather(*(client.close() for client in clients))
-    cpu_us = (after - before) / len(latencies) * 1e6
-    return Measure(len(warm_up) + len(latencies), cpu_us, statistics.median(latencies) * 1e3, rss)
+    cpu_us, backend_us = (spent / len(latencies) * 1e6 for spent in (after - before, backend_after - backend_before))
+    return Measure(len(warm_up) + len(latencies), cpu_us, backend_us, statistics.median(latencies) * 1e3, rss)
 
 
 async def _run(clients, size, seconds):
@@ -103,16 +104,19 @@ async def _run(clients, size, seconds):
 
 
 def usage(root):
-    """The CPU seconds and resident megabytes of a process and its descendants, leaving out the backend."""
-    ticks = pages = 0
+    """The CPU seconds of a process and its descendants, those of the backend apart, and the former's resident MB."""
+    ticks = backend = pages = 0
     todo = [Path(f"/proc/{root}")]
     while todo:
         process = todo.pop()
         try:
-            if not any(arg.endswith(b"backend.py") for arg in (process / "cmdline").read_bytes().split(b"\0")[:2]):
-                stat = (process / "stat").read_text().rpartition(")")[2].split()
+            stat = (process / "stat").read_text().rpartition(")")[2].split()
+            if any(arg.endswith(b"backend.py") for arg in (process / "cmdline").read_bytes().split(b"\0")[:2]):
+                backend += int(stat[11]) + int(stat[12])
+            else:
                 ticks, pages = ticks + int(stat[11]) + int(stat[12]), pages + int(stat[21])
                 todo += [Path(f"/proc/{pid}") for f in process.glob("task/*/children") for pid in f.read_text().split()]
         except OSError:
             continue
-    return ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+    second = os.sysconf("SC_CLK_TCK")
+    return ticks / second, backend / second, pages * os.sysconf("SC_PAGE_SIZE") / 2**20

@@ -21,13 +21,13 @@ if TYPE_CHECKING:
 _MAX_SHOWN = 200
 
 
-class Admitted(Struct, frozen=True):
+class Admitted(Struct, frozen=True, gc=False):
     """The call as it would run. For a contract, that is with what its version adds to the arguments."""
 
     call: Call
     facts: Facts
     contract: "Contract | None" = None
-    unmigrated: dict[str, Any] = {}
+    unmigrated: dict[str, Any] | None = None
 
 
 class Unfit(Struct, frozen=True):

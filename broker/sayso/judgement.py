@@ -58,7 +58,7 @@ class Judgement(Struct, frozen=True):
     contract: "Contract | None" = None
     keyed: Keyed | None = None
     output: Checker | None = None
-    unmigrated: dict[str, Any] = {}
+    unmigrated: dict[str, Any] | None = None
 
 
 class Judging:

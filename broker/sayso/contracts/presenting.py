@@ -65,7 +65,7 @@ def _for_version(
         if not (failure or account.came_back):
             account.came_back = answer.content if answer.code else account.veiled(answer.content, ran)
         try:
-            answer = verdicts.carried_back(answer, called, judged.unmigrated)
+            answer = verdicts.carried_back(answer, called, judged.unmigrated or {})
         except Broken as broken:
             answer = account.violation(called, broken)
             failure = answer.refusal

@@ -37,7 +37,7 @@ class Calls:
         spelling = f"{server}.{name}" if server else f".{name}" if ":" in name.partition(".")[0] else name
         if spelling in self._broker.catalog.contracts.versions:
             exchange.idempotency_key = envelope.idempotency_key(exchange)
-        exchange.viewers = (exchange.home[2], exchange.client.connection)
+            exchange.viewers = (exchange.home[2], exchange.client.connection)
         result = await self._run(exchange, spelling, input)
         if result.receipt:
             answer = contracts.tool_result(result, result.receipt)
