@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+COMPILE := $(BIN)/python -m compileall -q broker policies audit adapters
 
 .PHONY: demo test lint bench constraints
 
@@ -7,7 +8,9 @@ demo: .venv/installed
 	@$(BIN)/sayso demo
 
 # The tests with the TypeScript client and the npm servers are skipped where there is no npm.
+# They start many brokers, each of which would compile the source anew where Python may not cache it.
 test: .venv/installed-dev $(if $(shell command -v npm),tests/node/node_modules/.installed)
+	@$(COMPILE)
 	$(BIN)/pytest -q -n auto $(ARGS)
 
 lint: .venv/installed-dev
@@ -17,6 +20,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-dev
+	@$(COMPILE)
 	$(BIN)/python -m benchmarks.waits
 	$(BIN)/python -m benchmarks.contracts
 	$(BIN)/python -m benchmarks.peers $(ARGS)

@@ -77,6 +77,7 @@ def provider():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_tokens_are_kept_privately_and_refreshed_once_for_all_callers(project, provider):
     project.serve(f'[servers.s]\nurl = "{provider.url}/mcp"')
     assert "`sayso login s`" in project.client().call("s_get_me").text

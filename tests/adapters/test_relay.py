@@ -212,6 +212,7 @@ def test_a_newer_relay_takes_over_once_calls_have_ended(project):
     assert starts(project) == 2
 
 
+@pytest.mark.slow
 def test_a_background_broker_leaves_when_idle_but_not_while_it_is_needed(project):
     project.write(scripted() + '[bounds]\nbroker_idle = "0.3s"')
     for over_http in (False, True):

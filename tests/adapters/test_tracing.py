@@ -176,6 +176,7 @@ def test_when_off_nothing_is_loaded_and_the_callers_trace_still_passes(project):
     assert "msgspec" in project.output and "opentelemetry" not in project.output
 
 
+@pytest.mark.slow
 def test_a_dead_collector_stops_neither_calls_nor_the_exit(project):
     assert (
         project.serve(env={"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}"})

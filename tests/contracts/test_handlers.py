@@ -198,6 +198,7 @@ def slow_server(more=""):
     return f"[servers.s]\ncommand = 'sh'\nargs = ['-c', 'sleep 0.7; exec {sys.executable} -S {TESTS}/servers/scripted.py']\n{more}\n"
 
 
+@pytest.mark.slow
 def test_a_tools_labels_count_before_its_server_has_answered_and_no_retry_gets_past_a_changed_pin(project):
     contract(project, "fetch", 'handler = { tool = "s.echo" }')
     contract(project, "send", 'handler = { http = "GET http://127.0.0.1:1/" }')
