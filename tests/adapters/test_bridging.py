@@ -63,6 +63,7 @@ def served(shared_project):
 
 @pytest.mark.parametrize("server", ["legacy", "sse"])
 @pytest.mark.parametrize("era", ERAS)
+@pytest.mark.slow
 async def test_a_legacy_server_asks_any_client_in_mid_call(served, era, server):
     async with served.official_client(era, f"/{server}", **ANSWERS) as client:
         assert "Ada" in (await client.call_tool("test_elicitation")).content[0].text
@@ -79,6 +80,7 @@ async def test_a_legacy_server_asks_any_client_in_mid_call(served, era, server):
 
 
 @pytest.mark.parametrize("era", ERAS)
+@pytest.mark.slow
 async def test_a_modern_server_asks_any_client(served, era):
     async with served.official_client(era, "/modern", **ANSWERS) as client:
         text = (await client.call_tool("test_input_required_result_multiple_inputs")).content[0].text
@@ -90,6 +92,7 @@ async def test_a_modern_server_asks_any_client(served, era):
 
 @pytest.mark.parametrize("tool", ["legacy_test_sampling", "modern_test_input_required_result_sampling"])
 @pytest.mark.parametrize("era", ERAS)
+@pytest.mark.slow
 async def test_sampling_that_the_policy_denies_never_reaches_the_client(served, era, tool):
     asked = []
 
@@ -107,6 +110,7 @@ async def test_sampling_that_the_policy_denies_never_reaches_the_client(served, 
 
 @pytest.mark.parametrize("server", ERAS)
 @pytest.mark.parametrize("era", ERAS)
+@pytest.mark.slow
 async def test_logs_reach_a_client_at_its_level(served, era, server):
     levels = []
 
@@ -127,6 +131,7 @@ def notifications(connection):
 
 @pytest.mark.parametrize("server", [*ERAS, "sse"])
 @pytest.mark.parametrize("era", ERAS)
+@pytest.mark.slow
 def test_subscriptions_and_list_changes_reach_any_client(served, era, server):
     client, uri = served.client(era, path=f"/mcp/{server}"), "test://watched-resource"
     if era == "legacy":

@@ -42,6 +42,7 @@ def plan(project):
 
 @pytest.mark.parametrize("servers", [("git", "time", "sdk"), pytest.param(("files",), marks=needs_node)])
 @pytest.mark.parametrize("era", ERAS)
+@pytest.mark.slow
 async def test_the_python_client(served, era, servers):
     async with served.official_client(era) as client:
         assert client.protocol_version == {"legacy": "2025-11-25", "modern": "2026-07-28"}[era]
@@ -54,6 +55,7 @@ async def test_the_python_client(served, era, servers):
 
 
 @needs_node
+@pytest.mark.slow
 def test_the_typescript_client(served):
     calls = json.dumps([call[:2] for call in plan(served)])
     output = subprocess.run(["node", TESTS / "node/client.mjs", served.url, KEY, calls], capture_output=True, text=True)

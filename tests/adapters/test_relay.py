@@ -28,6 +28,7 @@ def starts(project):
 
 
 @pytest.mark.parametrize("era", ERAS)
+@pytest.mark.slow
 async def test_the_official_client_launches_it(project, era):
     async def elicited(context, params):
         return t.ElicitResult(action="accept", content={"name": "Ada"})
@@ -199,6 +200,7 @@ def test_calls_through_a_stop_are_each_made_once(project):
     assert next(message for message in heard if "params" in message)["method"] == "notifications/tools/list_changed"
 
 
+@pytest.mark.slow
 def test_a_newer_relay_takes_over_once_calls_have_ended(project):
     old = project.write(scripted()).relay(*MAIN).initialize()
     first = broker(project)

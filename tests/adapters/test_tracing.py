@@ -86,6 +86,7 @@ def receiver():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_one_trace_runs_from_the_client_through_sayso_into_the_server(project, receiver):
     env = f'env = {{ OTEL_EXPORTER_OTLP_ENDPOINT = "{receiver.url}", OTEL_SERVICE_NAME = "server" }}'
     server = f"[servers.sdk]\ncommand = '{sys.executable}'\nargs = ['{TESTS}/servers/official.py']\n{env}\n"

@@ -127,6 +127,7 @@ def test_a_document_that_cannot_be_read(project, name, text, cause):
     assert (result.exit_code, cause in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_servers_tools(project):
     server = (
         f"[servers.time]\ncommand = '{sys.executable}'\nargs = ['-m', 'mcp_server_time']\nshare = 'all'\n{scripted()}"

@@ -8,6 +8,8 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.harness import alive, scripted, until
 
 
@@ -72,6 +74,7 @@ def test_a_server_that_dies_in_mid_call_is_not_sent_it_again(project):
         assert "only reads" in client.call("s_echo", {"exit": 0}).text
 
 
+@pytest.mark.slow
 def test_a_stop_waits_for_the_calls_under_way(project):
     client = project.serve().client()
     with ThreadPoolExecutor() as pool:
@@ -83,6 +86,7 @@ def test_a_stop_waits_for_the_calls_under_way(project):
     assert project.sql("SELECT kind FROM events ORDER BY seq DESC")[0] == {"kind": "stop"}
 
 
+@pytest.mark.slow
 def test_servers_and_their_children_end_with_the_broker(project):
     project.write(scripted(more='env = { STUBBORN = "1" }'))
     for end in (project.stop, lambda: project.broker.kill()):
