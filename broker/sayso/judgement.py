@@ -82,7 +82,8 @@ class Judging:
         facts = Facts(judged.tool) if judged.tool else None
         # What does not fit its version may be meant for any of them.
         logged, veil = _veiled(call.input, caller, config.contracts.versions.get(call.tool, ()))
-        if judged.tool is None and (names := config.contracts.secret_names):  # It may be meant for any contract.
+        stray = judged.tool is None or call.tool in config.contracts.behind  # It may be meant for any contract.
+        if stray and (names := config.contracts.secret_names):
             logged = (veil := veil or Veil()).json(logged, names=names)
         return Judgement(
             call, config.policy.hash, facts, judged.decision, judged.refusal, call.input, logged, veil, contract

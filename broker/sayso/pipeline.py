@@ -66,10 +66,8 @@ class Pipeline:
             refusal = await self._journal.open(judged, session, caller.extras, began, judged.keyed)
             if isinstance(refusal, Conflict):  # An earlier call holds its idempotency key, and has its answer.
                 assert isinstance(refusal.claim, Swap)
-                taken, refusal = (
-                    refusal.claim.key,
-                    await self._journal.open(judged, session, caller.extras, began, None),
-                )
+                taken = refusal.claim.key
+                refusal = await self._journal.open(judged, session, caller.extras, began, None)
             assert not isinstance(refusal, Conflict)
             if refusal and judged.facts and not judged.refusal:  # It was counted, and could not be recorded.
                 session.history.add(judged.call.tool, judged.facts.tool.labels, -1)
@@ -103,6 +101,7 @@ class Pipeline:
                 claims = self._current.repeats.doubt(call.key, *(keyed.keys if keyed else ()))
             if run and keyed:
                 claims = [*claims, *run.claims(result, recorded=logged is not None)]
+            logged = logged or self._journal.masked(Record(result.content), ticket.judged.veil)
             return self._journal.outcome(call.id, result, perf_counter() - ticket.began, logged), claims
 
         def withheld(cause: str) -> Ending:
