@@ -113,16 +113,8 @@ def load(
     contracts = shelf.contracts
     problems += shelf.problems
 
-    lacking: dict[str, str] = {}
-    # Many handlers share a credential, and one warning of it is enough.
-    firsts = {use.name: use for use in reversed(variables.missing) if use.keys[0] == "handler"}
-    for use in (use for use in variables.missing if use.keys[0] != "handler" or firsts[use.name] is use):
-        if use.keys[0] == "servers":
-            lacking.setdefault(str(use.keys[1]), use.name)
-        is_key = use.keys[0] in ("operator_key", "tracing") or use.keys[::2] == ("agents", "key")
-        problems.append(
-            use.problem("warning" if use.keys[0] in ("servers", "handler") or (is_key and not serving) else "error")
-        )
+    problems += _unset(variables, serving=serving)
+    lacking = {str(use.keys[1]): use.name for use in reversed(variables.missing) if use.keys[0] == "servers"}
     found = dict.fromkeys(credentials(settings, variables, contracts, main))
     for source, keys in dict.fromkeys(place for place, secret in found if not maskable(secret)):
         problems.append(source.problem(keys, "this credential is too short and plain to be masked", "warning"))
@@ -193,6 +185,16 @@ def _contracts(
             *(file for file in texts.contracts if file != lock and file.suffix != ".py"),
         ]
     return loading.shelf(files, lock, settings, main, drafting=drafting)
+
+
+def _unset(variables: Variables, *, serving: bool) -> Iterator[Problem]:
+    # Many handlers share a credential, and one warning of it is enough.
+    firsts = {use.name: use for use in reversed(variables.missing) if use.keys[0] == "handler"}
+    for use in variables.missing:
+        if use.keys[0] != "handler" or firsts[use.name] is use:
+            is_key = use.keys[0] in ("operator_key", "tracing") or use.keys[::2] == ("agents", "key")
+            spared = use.keys[0] in ("servers", "handler") or (is_key and not serving)
+            yield use.problem("warning" if spared else "error")
 
 
 def _validated(model: type[_File], source: Source, variables: Variables) -> _File:
