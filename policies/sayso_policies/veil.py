@@ -103,14 +103,9 @@ class Veil:
             self._whole.add(text)
             if len(text) >= _SHORTEST_PART and len(self._whole) <= _MOST_PARTS:
                 # As an exception may quote it, or a reply the request that held it.
-                forms = {
-                    text,
-                    repr(text)[1:-1],
-                    json.dumps(text)[1:-1],
-                    quote(text, safe=""),
-                    quote(text, safe=","),
-                    quote_plus(text),
-                }
+                data = text.encode(errors="replace")
+                quoted = (quote(data, safe=""), quote(data, safe=","), quote_plus(data))
+                forms = {text, repr(text)[1:-1], json.dumps(text)[1:-1], *quoted}
                 self._parts = sorted([*self._parts, *forms], key=len, reverse=True)
 
     def _recurrences(self, value: Any, parts: Sequence[str]) -> Any:

@@ -227,3 +227,11 @@ def test_rules_on_a_tool_hold_behind_its_contract_but_for_a_denial_of_the_whole_
     assert (client.call("look").code, 'it also denies the contract "look"' in project.output) == ("DENIED", True)
     assert client.tools().keys() == {"pay"}
     assert project.cli("check", "pay", '{"cents": 10100}').stdout.startswith("ask")
+
+
+def test_of_an_answer_past_the_bound_the_log_keeps_the_size(project):
+    with service() as api:
+        contract(project, "large", f'handler = {{ http = "GET {api.url}/" }}')
+        api.usual = (200, {"text": "x" * 5000})
+        reply = serve(project, '[bounds]\nmessage_size = "4KiB"').client().post("large")
+    assert (reply.status, json.loads(logged(project, reply)["output"])["bytes"] > 4096) == (502, True)

@@ -12,7 +12,7 @@ from sayso.config.settings import Bounds
 from sayso.contracts.attempts import Attempt, Reply, Unconvertible
 from sayso.contracts.settings import HandlerSettings
 from sayso.ports import Tracer
-from sayso_adapters.handlers.bodies import MOST_MESSAGE, as_object
+from sayso_adapters.handlers.bodies import MOST_MESSAGE, as_object, bounded
 from sayso_adapters.handlers.requests import Outgoing, request_for
 from sayso_adapters.http import client
 from sayso_adapters.mcp import spans, wire
@@ -59,7 +59,7 @@ class Requests:
     async def _exchange(
         self, request: Outgoing, ours: dict[str, str], spec: HandlerSettings, timeout: float
     ) -> tuple[int | None, Reply]:
-        url, most = URL(request.url, encoded=True), self._bounds().message_size
+        url, bounds = URL(request.url, encoded=True), self._bounds()
         headers = {
             name.lower(): (name, value)
             for some in (ours, request.headers, spec.headers)
@@ -79,8 +79,8 @@ class Requests:
                 body = bytearray()
                 async for chunk in response.content.iter_any():
                     body += chunk
-                    if len(body) > most:
-                        return response.status, Reply("broke", why=f"its result is larger than {most:,} bytes")
+                    if len(body) > bounds.message_size:
+                        return response.status, bounded(Reply("returned", bytes(body)), bounds)
                 return response.status, _reply(response, bytes(body), spec)
         except client.FAILURES as error:
             if why := client.unreachable(error, url):
