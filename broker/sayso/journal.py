@@ -82,8 +82,9 @@ class Journal:
         events = [self._intent(judged, session, extras, keyed)]
         if refusal:
             refusal = refusal.masked(self._redactor().text)
-            logged = self.masked(Record(refusal.result().content), judged.veil)
-            events.append(self.outcome(call.id, refusal.result(), perf_counter() - began, logged))
+            result = refusal.result()
+            logged = self.masked(Record(result.content), judged.veil)
+            events.append(self.outcome(call.id, result, perf_counter() - began, logged))
         self._open += 1
         try:
             committed = await self.store.commit(events, keyed.taking(call.id) if keyed else ())

@@ -33,7 +33,7 @@ def list_contracts(given: str | None, as_json: bool) -> None:
             "effect": one.spec.effect,
             "handler": one.handled_by,
             "locked": bool(lock and one in lock),
-            "changed": bool(lock and any(lock.broken_by([one]))),
+            "changed": bool(lock and any(lock.changed([one]))),
             "deprecated": one.spec.deprecated is not None,
             "hash": one.hash,
             "file": shown(one.source.path),

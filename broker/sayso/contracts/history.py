@@ -9,7 +9,7 @@ from semantic_version import Version
 
 from sayso.config.source import Problem
 from sayso.contracts.changes import Change, changes, objection
-from sayso.contracts.contract import Contract, Interface, major_of, text_of
+from sayso.contracts.contract import Contract, Interface, major_of
 from sayso.contracts.lock import Lock, key_of
 from sayso.contracts.registry import Contracts
 
@@ -69,9 +69,8 @@ def interfaces(contracts: Contracts, lock: Lock | None) -> dict[str, Interface]:
 def steps(contracts: Contracts, lock: Lock | None) -> Iterator[Step]:
     locked = lock.interfaces if lock else {}
     present = {key_of(one.interface): one for one in contracts}
-    for key, contract in present.items():
-        if key in locked and text_of(locked[key]) != contract.text:
-            yield Step(locked[key], contract.interface, contract)
+    for before, contract in lock.changed(contracts) if lock else ():
+        yield Step(before, contract.interface, contract)
     known = sorted(interfaces(contracts, lock).values(), key=lambda one: (one["name"], Version(one["version"])))
     for _, versions in groupby(known, lambda one: one["name"]):
         releases: list[Interface] = []  # A pre-release promises nothing, so nothing is compared with it.

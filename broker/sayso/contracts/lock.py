@@ -31,13 +31,18 @@ class Lock:
     def __contains__(self, contract: Contract) -> bool:
         return key_of(contract.interface) in self.interfaces
 
-    def broken_by(self, contracts: Iterable[Contract]) -> Iterator[Problem]:
+    def changed(self, contracts: Iterable[Contract]) -> Iterator[tuple[Interface, Contract]]:
+        """Each contract that is not as it was locked, after what it then promised."""
         for contract in contracts:
             locked = self.interfaces.get(key_of(contract.interface))
             if locked and text_of(locked) != contract.text:
-                first = next(iter(changes(locked, contract.interface)), None)
-                what = f" ({first.where}: {first.text})" if first else " in how it is written"
-                yield contract.problem(("version",), f"{contract} is locked, and has changed{what}; raise its version")
+                yield locked, contract
+
+    def broken_by(self, contracts: Iterable[Contract]) -> Iterator[Problem]:
+        for locked, contract in self.changed(contracts):
+            first = next(iter(changes(locked, contract.interface)), None)
+            what = f" ({first.where}: {first.text})" if first else " in how it is written"
+            yield contract.problem(("version",), f"{contract} is locked, and has changed{what}; raise its version")
 
     def write(self, path: Path, more: Iterable[Contract]) -> None:
         interfaces = self.interfaces | {key_of(contract.interface): contract.interface for contract in more}

@@ -36,7 +36,7 @@ _NONE = Majors({})
 @dataclass
 class _Showing:
     majors: Majors
-    covers: Contracts | None  # It has a major for each of these.
+    covers: Contracts  # It has a major for each of these.
     used: float
 
 
