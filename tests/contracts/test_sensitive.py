@@ -72,7 +72,7 @@ def test_sensitive_fields_are_masked_wherever_they_turn_up(project):
         ("pay", {"payer": PHONE}),
         ("pay", {"payer": {"phone": PHONE}}),
         ("pay", f'{{"card": "{CARD}", "card": "{CARD}"}}'.encode()),
-        ("pay", {"card": f"{CARD}\ud83d"}),
+        ("pay@1", {"pan": f"{CARD}\ud83d"}),
         ("pay@1", {"pan": CARD}),
         ("pay@7", {"card": CARD}),
         ("pai", {"cards": [{"card": CARD}]}),
